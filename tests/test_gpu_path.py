@@ -160,6 +160,21 @@ def test_a_compiled_backbone_keeps_its_names_and_its_losses(packed, compilations
     assert list(compiled.learner.model.state_dict()) == list(plain.learner.model.state_dict())
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_compiler_that_fails_is_explained(packed, frozen):
+    def backend(graph, inputs):
+        raise OSError("no C++ compiler")
+
+    settings = {"compile": True, "frozen": frozen, "augment_on": "device"}
+    torch.compiler.reset()
+    with (
+        torch.compiler.set_stance(force_backend=backend),
+        pytest.raises(UserError, match=r"torch\.compile failed.*set train\.compile to false"),
+    ):
+        train(packed, algorithms=["HEDJitter"], train=settings)
+
+
 def small_resnet():
     return wrap(timm.create_model("test_resnet", num_classes=0))
 

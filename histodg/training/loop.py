@@ -11,11 +11,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dynamo.exc import BackendCompilerFailed
 
 from histodg._util.progress import progress, say, show_validation
 from histodg.algorithms import ALGORITHMS, Learner
-from histodg.errors import UserError
 from histodg.planning.parts import AVERAGED, SWAD
 from histodg.planning.specs import ResolvedMethod
 from histodg.runs.record import Averaging, Checkpoint
@@ -80,16 +78,12 @@ class Trainer:
         self._resume(checkpoint_file)
         diverged, averaging, warnings = False, None, []
         try:
-            self._train(checkpoint_file)
-            if self.swad:
-                averaging = self._adopt_average(self.swad)
-            with self._averaged():
-                self._score_held_out(self.history.checkpoints[-1])
-        except BackendCompilerFailed as error:
-            raise UserError(
-                f"torch.compile failed: {str(error).strip().splitlines()[0]} "
-                "Install a C++ compiler, or set train.compile to false."
-            ) from None
+            with self.machine_use.explaining_the_compiler():
+                self._train(checkpoint_file)
+                if self.swad:
+                    averaging = self._adopt_average(self.swad)
+                with self._averaged():
+                    self._score_held_out(self.history.checkpoints[-1])
         except Diverged:
             diverged = True
             warnings.append(f"Diverged after step {self.history.step}.")

@@ -1,6 +1,8 @@
 """How a run uses its machine. None of it is part of a run's key."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -43,6 +45,22 @@ class MachineUse:
             train.cache_gb,
             train.runs_per_gpu if train.processes == 1 else 1,
         )
+
+    @contextmanager
+    def explaining_the_compiler(self) -> Iterator[None]:
+        if not self.compile:
+            yield
+            return
+        # Only here, since the compiler takes about as long to load as the rest of torch.
+        from torch._dynamo.exc import BackendCompilerFailed
+
+        try:
+            yield
+        except BackendCompilerFailed as error:
+            raise UserError(
+                f"torch.compile failed: {str(error).strip().splitlines()[0]} "
+                "Install a C++ compiler, or set train.compile to false."
+            ) from None
 
 
 def images_at_once(side: int, device: torch.device) -> int:

@@ -62,7 +62,7 @@ class Embedder:
             wanted = self._missing(
                 p for p in dict.fromkeys([*parts, *later]) if p.domain in domains
             )
-            with ExitStack() as stack:
+            with ExitStack() as stack, self.machine_use.explaining_the_compiler():
                 views = cache(lambda: stack.enter_context(closing(self._views(wanted))))
                 for wait in (False, True):
                     for domain in domains:
