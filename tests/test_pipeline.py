@@ -186,12 +186,23 @@ def test_a_killed_rank_is_replaced_and_its_run_resumes(tmp_path, shell):
         assert killed.predictions.read_bytes() == calm.predictions.read_bytes()
 
 
-def test_training_imports_neither_dvc_nor_tiatoolbox(tmp_path, shell):
+def test_training_imports_neither_dvc_nor_tiatoolbox_nor_the_compiler(tmp_path, shell):
     workspace = packed_workspace(tmp_path / "workspace")
     write_params(workspace.root, algorithms=["StainAug"])
     script = (
-        "import runpy, sys; sys.modules.update(dvc=None, tiatoolbox=None);"
+        "import runpy, sys; sys.modules |= dict.fromkeys(['dvc', 'tiatoolbox', 'torch._dynamo']);"
         "runpy.run_module('stages.train', run_name='__main__')"
     )
     shell("python", "-c", script, cwd=workspace.root)
     assert len(list(workspace.metrics.glob("runs/demo/StainAug/*.json"))) == 3
+
+
+def test_making_shards_does_not_import_torch(workspace, shell):
+    write_params(workspace.root)
+    script = (
+        "import runpy, sys; sys.modules['torch'] = None;"
+        "runpy.run_module(f'stages.{sys.argv.pop(1)}', run_name='__main__')"
+    )
+    for stage in ("simulate 1", "subsample 1 demo", "normalize 1 demo_small macenko"):
+        shell("python", "-c", script, *stage.split())
+    assert list(workspace.root.glob("data/shards/demo_small/macenko/*/*.tar"))

@@ -1,5 +1,6 @@
 """Writing shards and their index."""
 
+import io
 import json
 import tarfile
 import zlib
@@ -11,7 +12,6 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
-from webdataset import TarWriter
 
 from histodg._util.files import atomic_directory, file_digest, slug
 from histodg._util.images import Image, extension_of
@@ -62,7 +62,8 @@ class ShardFile:
     def __enter__(self) -> Self:
         self.path.parent.mkdir(exist_ok=True)
         self._file = self.path.open("wb")
-        self._tar = TarWriter(self._file, encoder=False, mtime=0, format=tarfile.USTAR_FORMAT)
+        # Not webdataset's writer, whose package imports torch.
+        self._tar = tarfile.open(fileobj=self._file, mode="w|", format=tarfile.USTAR_FORMAT)
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -71,8 +72,11 @@ class ShardFile:
 
     def add(self, key: str, extension: str, content: bytes) -> int:
         """Write one member, and return where its content starts."""
-        offset: int = self._tar.tarstream.offset + tarfile.BLOCKSIZE
-        self._tar.write({"__key__": key, extension: content})
+        offset = self._tar.offset + tarfile.BLOCKSIZE
+        member = tarfile.TarInfo(f"{key}.{extension}")
+        member.size, member.mode = len(content), 0o444
+        member.uname = member.gname = "bigdata"  # webdataset's default, and part of the checksums
+        self._tar.addfile(member, io.BytesIO(content))
         return offset
 
     def add_label(self, key: str, label: int, group: str, **more: object) -> None:
