@@ -2,6 +2,7 @@ import gc
 import os
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -27,9 +28,10 @@ os.environ.pop("DVC_ROOT", None)
 
 
 def pytest_collection_modifyitems(items):
-    """Files that run commands take longest. They go first, so that the workers end together."""
+    """Files that run commands or have many slow tests go first, so that workers end together."""
     long = {item.path for item in items if "shell" in item.fixturenames}
-    items.sort(key=lambda item: item.path not in long)
+    slow = Counter(item.path for item in items if item.get_closest_marker("slow"))
+    items.sort(key=lambda item: (0, 0) if item.path in long else (1, -slow[item.path]))
     gc.freeze()  # what the tests imported stays, and need not be searched for garbage again
 
 
