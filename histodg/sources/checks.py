@@ -1,5 +1,6 @@
 """Faults that would waste a benchmark, explained before any training."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 
@@ -45,8 +46,18 @@ def check_counts(counts: Counts, allowed: Allowed) -> None:
             allowed.missing_class,
             "Not every domain has every class, so their scores cannot be compared, and a network "
             f"can guess the class from the domain:{bullets(lacking)}",
-            "Check the spelling of the labels, or go on with --allow-missing-class.",
+            _remedy_for_missing_classes(counts),
         )
+
+
+def _remedy_for_missing_classes(counts: Counts) -> str:
+    if all(re.fullmatch(r"TCGA-\w\w", domain) for domain in counts):
+        return (
+            "TCGA gives an institution another site code for each cancer type. If the classes are "
+            "cancer types, take the domain from a table of each patient's institution, with "
+            "--join. Otherwise leave these sites out, or go on with --allow-missing-class."
+        )
+    return "Check the spelling of the labels, or go on with --allow-missing-class."
 
 
 def shared_groups(pairs: Iterable[tuple[str, str]]) -> list[str]:

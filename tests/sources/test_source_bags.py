@@ -88,6 +88,18 @@ def test_clams_table_finds_the_files_with_places(clam, tmp_path, cell, header, o
     assert found.digest == expected.digest
 
 
+def test_tcgas_site_codes_that_follow_the_cancer_type_need_the_institutions(clam, tmp_path):
+    rows = [[name[:12], name, site] for name, site, _ in SLIDES]
+    table = write_table(tmp_path / "t.csv", rows, ["case_id", "slide_id", "label"])
+    message = refusal("d", table, "--files", clam, "--column", "domain={case_id:.7}")
+    assert "another site code for each cancer type" in message and "--join" in message
+
+    places = sorted({(case, "leeds" if case[-1] in "01" else "graz") for case, _, _ in rows})
+    institutions = write_table(tmp_path / "i.csv", places, ["case_id", "institution"])
+    source = add("d", table, "--join", institutions, "--files", clam, "--positive", "TCGA-AA")
+    assert source.counts == {key: {"tcga_aa": 4, "tcga_bb": 4} for key in ["graz", "leeds"]}
+
+
 def test_the_suggested_command_reads_clams_table(clam, tmp_path):
     rows = [[name[:12], name, label] for name, _, label in SLIDES]
     table = write_table(tmp_path / "t.csv", rows, ["case_id", "slide_id", "label"])
