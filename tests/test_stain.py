@@ -1,3 +1,5 @@
+import sys
+
 import cv2
 import numpy as np
 import PIL.Image
@@ -128,3 +130,18 @@ def test_randstainna_draws_colours_from_the_patches_that_it_was_fitted_to(sites)
 def test_percentiles_are_numpy_s():
     values = np.random.default_rng(0).random(333, np.float32)
     assert percentiles(values, 1, 99) == pytest.approx(np.percentile(values, [1, 99]))
+
+
+@pytest.mark.slow
+def test_tiatoolbox_leaves_the_programs_logging_as_it_was(shell):
+    code = """
+import logging, warnings
+from histodg.stain.normalizers import Reinhard, read_reference
+from histodg.sources.slides.slide import reader_class
+Reinhard(read_reference(None)), reader_class()
+logging.getLogger("library").info("chatter")
+logging.getLogger("mine").warning("logged")
+warnings.warn("warned")
+"""
+    lines = shell(sys.executable, "-c", code).splitlines()
+    assert lines[:2] == ["logged", "<string>:8: UserWarning: warned"]

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from histodg._util.images import Image, decode
+from histodg._util.quiet_import import import_tiatoolbox
 from histodg.errors import UserError
 from histodg.stain.base import Normalizer, stain_treatment
 from histodg.stain.estimate import (
@@ -71,9 +72,7 @@ class Reinhard(Normalizer):
     """Matches the reference's mean and spread in LAB, through TIAToolbox (Reinhard 2001)."""
 
     def __init__(self, reference: Image) -> None:
-        from tiatoolbox.tools.stainnorm import ReinhardNormalizer
-
-        self.normalizer = ReinhardNormalizer()
+        self.normalizer = import_tiatoolbox("tools.stainnorm").ReinhardNormalizer()
         self.normalizer.fit(reference)
 
     def __call__(self, image: Image) -> Image | None:

@@ -1,7 +1,6 @@
 """A slide's size, scale and pixels."""
 
 import io
-import logging
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -13,6 +12,7 @@ from typing import Any
 import openslide
 from PIL import Image, ImageCms
 
+from histodg._util.quiet_import import import_tiatoolbox
 from histodg.sources import limits
 from histodg.sources.images import (
     Unreadable,
@@ -148,15 +148,12 @@ def needs_reader(path: Path) -> bool:
 
 def reader_class() -> Any:
     """TIAToolbox takes ten seconds to import, so this happens only when there is a slide to cut."""
-    from tiatoolbox.wsicore.wsireader import OpenSlideWSIReader
+    base: Any = import_tiatoolbox("wsicore.wsireader").OpenSlideWSIReader
 
-    # It logs a warning for each slide that lacks a magnification, which is not needed here.
-    logging.getLogger().setLevel(logging.ERROR)
-
-    class Reader(OpenSlideWSIReader):  # type: ignore[misc]
+    class Reader(base):  # type: ignore[misc]
         @staticmethod
         def _estimate_mpp(properties: Any) -> None:
-            """Not needed either, and TIAToolbox's fails on a TIFF whose resolution has no unit."""
+            """Not needed, and TIAToolbox's fails on a TIFF whose resolution has no unit."""
 
     return Reader
 
