@@ -89,11 +89,13 @@ class Heart:
         with suppress(OSError):
             self._file.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(self._file.with_suffix(".lock")):
+                heartbeat = None
                 while not stop.wait(BEAT_SECONDS):
+                    previous, heartbeat = heartbeat, self.heartbeat()
                     with suppress(OSError):
-                        if heartbeat := self.heartbeat():
+                        if heartbeat:
                             heartbeat.write(self._file)
-                        else:
+                        elif not previous:  # or a worker would vanish between two runs
                             self._file.unlink(missing_ok=True)
                 _remove(self._file)
 

@@ -3,6 +3,7 @@
 import io
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 from rich.console import Console
@@ -100,6 +101,19 @@ def test_runs_between_two_beats_write_nothing(packed, monkeypatch):
             with heart.at_work(run, run, "f1"), progress(run, 5) as advance:
                 advance(5)
     assert not written and not list((packed.local / "workers").iterdir())
+
+
+def test_a_worker_stays_in_view_between_two_runs_but_not_while_it_waits(packed):
+    heart, shown = Heart(packed, "", logs=False), []
+    beats = [beat(), None, beat(), None, None]
+    heart.heartbeat = lambda: beats.pop(0)
+
+    def wait(seconds):
+        shown.append(len(read_heartbeats(packed)))
+        return not beats
+
+    heart._beat(SimpleNamespace(wait=wait))
+    assert shown == [0, 1, 1, 1, 1, 0]
 
 
 @pytest.mark.slow
