@@ -16,6 +16,7 @@ from histodg.analysis.compared import (
     value_text,
 )
 from histodg.analysis.roster import RUN_NAME
+from histodg.analysis.spelling import as_recorded
 from histodg.errors import UserError, unknown
 from histodg.hyperparameters import SHARED, Space, Value
 from histodg.runs.collection import Gathered
@@ -161,11 +162,11 @@ def narrow(
     """The runs that pass every filter. A condition is `NAME=VALUE` or `NAME!=VALUE`."""
     missing = {name: m.group(1, 2) for name in gathered.missing if (m := RUN_NAME.fullmatch(name))}
     cells = {_cell(run) for run in gathered.records} | set(missing.values())
-    for position, (kind, names) in enumerate([("dataset", datasets), ("algorithm", methods)]):
-        valid = sorted({cell[position] for cell in cells})
-        for name in names:
-            if name not in valid:
-                raise unknown(f"{kind} among the runs,", name, valid)
+    for name in datasets:
+        if name not in (valid := {dataset for dataset, _ in cells}):
+            raise unknown("dataset among the runs,", name, sorted(valid))
+    recorded = {method for _, method in cells}
+    methods = [as_recorded(name, recorded, "algorithm among the runs,") for name in methods]
     cells = {(d, m) for d, m in cells if d in (datasets or [d]) and m in (methods or [m])}
     records = [run for run in gathered.records if _cell(run) in cells]
     facets = _facets(gathered.records)

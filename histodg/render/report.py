@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Literal
 from histodg.analysis.compared import usual_rows
 from histodg.analysis.encoders import compare_encoders, near_misses
 from histodg.analysis.results import Results
+from histodg.analysis.spelling import as_recorded
 from histodg.analysis.verdict import judge
 from histodg.dataset import SMALL_SUFFIX
-from histodg.errors import unknown
 from histodg.render.chapter import Chapter
 from histodg.render.context import protocol_lines, warnings
 from histodg.render.encoders import encoder_lines, encoder_table, encoder_title
@@ -50,8 +50,7 @@ class Report:
         self.results, self.workspace = results, workspace
         self._notices = list(notices)
         rows = {name for d in results.datasets for row in results.rows(d).items() for name in row}
-        if baseline and baseline not in rows:
-            raise unknown("baseline", baseline, sorted(rows))
+        baseline = baseline and as_recorded(baseline, rows, "baseline")
         self.chapters = [
             self._chapter(dataset, baseline, usual or {}, fit_command)
             for dataset in sorted(results.specs)

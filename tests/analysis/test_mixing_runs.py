@@ -68,6 +68,12 @@ def test_filters_apply_to_missing_runs_too():
     assert (kept.records, kept.missing) == ([make_run()], ["toy/ERM/b-draw0-trial0"])
 
 
+@pytest.mark.parametrize("typed", ["HEDJitter+LoRA", "lora + hedjitter+ERM"])
+def test_a_method_is_found_as_it_was_typed_for_the_sweep(typed):
+    runs = [make_run(name) for name in ("ERM+LoRA+HEDJitter", "CORAL+LoRA+HEDJitter", "ERM")]
+    assert narrow(Gathered(runs), methods=[typed]).records == runs[:1]
+
+
 def test_a_run_repeated_for_leave_one_domain_out_counts_once():
     richer = make_run(score_every_checkpoint=True)
     assert narrow(Gathered([make_run(), richer])).records == [richer]
