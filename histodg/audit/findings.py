@@ -128,10 +128,10 @@ def _too_small(
     of_patches: bool,
 ) -> Iterator[str]:
     fewest = FEWEST_FOR_VALIDATION if of_patches else FEWEST_SLIDES_FOR_VALIDATION
-    samples = "patches" if of_patches else "slides"
+    sample = "patch" if of_patches else "slide"
     aside = {classes[label]: int((labels[is_aside] == label).sum()) for label in set(labels)}
-    if few := [f"{n} {name}" for name, n in sorted(aside.items()) if n < fewest]:
+    if few := [counted(n, f"{name} {sample}") for name, n in sorted(aside.items()) if n < fewest]:
         yield (
             f"{domain} is too small to split well: its validation part has only "
-            f"{' and '.join(few)} {samples}, so selection on it is mostly chance."
+            f"{' and '.join(few)}, so selection on it is mostly chance."
         )
