@@ -209,7 +209,8 @@ def _lost_predictions(results: Results) -> list[str]:
             f"The predictions of {counted(len(absent), 'selected run')} are not on this machine "
             f"({listing(absent, 3)}), which rules out {lost}. They are in DVC's cache, not in "
             "git: `dvc push` or `dvc exp push` them to a DVC remote where they were made, then "
-            "fetch them with `dvc pull metrics/predictions` or `dvc exp pull`."
+            "fetch them with `dvc pull metrics/predictions` or `dvc exp pull`. If the remote is "
+            "newer than the runs, first add it in both places with `dvc remote add -d --local`."
         )
     if damaged := results.tallies.damaged:
         found.append(
