@@ -112,6 +112,18 @@ def test_unmapped_names_and_stray_outlines_are_reported(manifest, tmp_path, caps
         assert part in warnings
 
 
+@pytest.mark.slow
+def test_a_name_that_gives_no_tile_can_be_excluded(manifest, tmp_path):
+    for name in "ab":
+        boxes = {"Tumor": (0, 0, 256, 64), "Normal": (0, 128, 256, 256), "Fold": (0, 70, 9, 79)}
+        write_geojson(tmp_path / f"{name}.json", **boxes)
+    add("mine", manifest, "--tile", 64, "--size", 16)
+    with pytest.raises(UserError, match=r"No tile was taken for fold.*--map NAME=exclude"):
+        pack("mine")
+    add("mine", manifest, "--tile", 64, "--size", 16, "--map", "Fold=exclude")
+    assert len(pack("mine").patches) == 24
+
+
 def test_bad_slides_and_annotations_are_listed_together(manifest, tmp_path):
     (tmp_path / "a.svs").write_text("not a slide")
     (tmp_path / "b.json").write_text("{")

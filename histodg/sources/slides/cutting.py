@@ -232,11 +232,12 @@ class SlideCutter:
             say(f"warning: {warning}")
         totals = {domain: sum(row.values()) for domain, row in counts.items()}
         empty = [domain for domain, total in totals.items() if not total]
-        empty += [c for c in source.info.classes if not any(row[c] for row in counts.values())]
-        if empty:
+        unseen = [c for c in source.info.classes if not any(row[c] for row in counts.values())]
+        if empty or unseen:
+            other = " If a name is no class, add the dataset again with --map NAME=exclude."
             raise UserError(
-                f"No tile was taken for {', '.join(empty)}. See the thumbnails in "
-                f"{self.thumbnails}. {ADVICE}"
+                f"No tile was taken for {', '.join(empty + unseen)}. See the thumbnails in "
+                f"{self.thumbnails}. {ADVICE}{other * bool(unseen)}"
             )
         check_counts(counts, source.allowed)
         return sum(totals.values())
