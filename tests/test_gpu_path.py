@@ -169,6 +169,7 @@ def test_a_compiler_that_fails_is_explained(packed, frozen):
     settings = {"compile": True, "frozen": frozen, "augment_on": "device"}
     torch.compiler.reset()
     with (
+        torch._dynamo.config.patch(suppress_errors=True),  # as after importing TIAToolbox
         torch.compiler.set_stance(force_backend=backend),
         pytest.raises(UserError, match=r"torch\.compile failed.*set train\.compile to false"),
     ):

@@ -52,10 +52,12 @@ class MachineUse:
             yield
             return
         # Only here, since the compiler takes about as long to load as the rest of torch.
+        from torch._dynamo import config
         from torch._dynamo.exc import BackendCompilerFailed
 
         try:
-            yield
+            with config.patch(suppress_errors=False):  # which importing TIAToolbox turns on
+                yield
         except BackendCompilerFailed as error:
             raise UserError(
                 f"torch.compile failed: {str(error).strip().splitlines()[0]} "

@@ -114,9 +114,10 @@ class PatchRows(RunRows):
     def augmented(self, samples: Tensor, *draws: Tensor) -> Tensor:
         if self._on_device is None or not draws:
             return samples
-        for tensor in (samples, *draws):
-            # So that runs with other batch sizes share its compiled code.
-            torch._dynamo.maybe_mark_dynamic(tensor, 0)
+        if self._on_device._compiled_call_impl is not None:
+            for tensor in (samples, *draws):
+                # So that runs with other batch sizes share its compiled code.
+                torch._dynamo.maybe_mark_dynamic(tensor, 0)
         augmented: Tensor = self._on_device(samples, *draws)
         return augmented
 
