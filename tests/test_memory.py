@@ -1,11 +1,13 @@
-"""Activation checkpointing, and the advice when memory runs out."""
+"""Activation checkpointing, freeing finished runs, and the advice when memory runs out."""
 
+import gc
+import weakref
 from functools import partial
 
 import pytest
 import timm
 import torch
-from small import settings_with
+from small import settings_with, train
 from small_vits import write_vit
 
 from benchmarks.activations import step_bytes
@@ -22,6 +24,7 @@ from histodg.models import (
     trainable_backbone,
 )
 from histodg.models.timm_models import wrap
+from histodg.training.loop import Trainer
 from histodg.training.memory import advising, embedding_advice, training_advice
 
 
@@ -141,3 +144,24 @@ def test_the_advice_names_only_what_can_help():
     assert "bag_size" in advice(on_bags=True) and "bag_size" not in advice()
     embedding = embedding_advice(settings_with().train)
     assert "input_size" in embedding and "batch_size" not in embedding
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("frozen", "in_a_cycle"), [(False, False), (True, False), (False, True)])
+def test_a_finished_run_is_freed_at_once(packed, monkeypatch, request, frozen, in_a_cycle):
+    run, collect, held, searches = Trainer.run, gc.collect, [], []
+
+    def watched(trainer, checkpoint):
+        held.extend(map(weakref.ref, (trainer.encoder.network, trainer.learner, trainer.data)))
+        if in_a_cycle:
+            trainer.learner.model.owner = [trainer]
+        return run(trainer, checkpoint)
+
+    train(packed, 1, train={"frozen": frozen})  # a first import can leave cycles of its own
+    monkeypatch.setattr(Trainer, "run", watched)
+    monkeypatch.setattr(gc, "collect", lambda: searches.append(collect()))
+    request.addfinalizer(gc.enable)
+    gc.disable()
+    train(packed, train={"frozen": frozen})
+    assert [reference() for reference in held] == [None] * 3
+    assert len(searches) == in_a_cycle  # a search takes longer than many a frozen run

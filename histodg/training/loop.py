@@ -23,7 +23,7 @@ from histodg.training.machine_use import MachineUse
 from histodg.training.parts.running_mean import RunningMean
 from histodg.training.parts.swad import Swad
 from histodg.training.parts.t3a import Prototypes
-from histodg.training.rows import RunRows
+from histodg.training.rows import Encoder, RunRows
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,18 @@ class Outcome:
     diverged: bool
     averaging: Averaging | None
     warnings: list[str]
+
+
+# No methods of Trainer: in a cycle of references, a run's networks would outlive it by many runs.
+def _prepared(data: RunRows, encoder: Encoder, samples: Tensor, *draws: Tensor) -> Tensor:
+    # Detached, or compiled code would depend on the shapes that these are views of.
+    flat = (tensor.flatten(0, 1).detach() for tensor in (samples, *draws))
+    inputs = encoder.prepare(data.augmented(*flat))
+    return torch.unflatten(inputs, 0, samples.shape[:2])
+
+
+def _predicted(learner: Learner, encoder: Encoder, samples: Tensor) -> Tensor:
+    return learner.predict(encoder.prepare(samples.to(learner.world.device, non_blocking=True)))
 
 
 class Trainer:
@@ -59,14 +71,15 @@ class Trainer:
             precision=self.encoder.precision,
             zero_head=self.spec.protocol.zero_head,
             head_only_steps=self._steps_in("head_first_share") if method.start else 0,
-            prepare=self._prepare,
+            prepare=partial(_prepared, data, self.encoder),
             # Bags differ in size from step to step.
             capture=self.machine_use.capture and self.spec.data.kind == "patches",
         )
-        self.evaluator = Evaluator(data, self._predict)
+        predict = partial(_predicted, self.learner, self.encoder)
+        self.evaluator = Evaluator(data, predict)
         if method.adaptation:
             t3a = Prototypes(self.learner.model.head, int(self.spec.hparams["t3a_supports"]))
-            self.evaluator = Evaluator(data, partial(t3a.observe, self._predict), t3a.logits)
+            self.evaluator = Evaluator(data, partial(t3a.observe, predict), t3a.logits)
         self.history = History()
         self._unscorable: set[int] = set()
         self.swad = Swad() if method.averaging == SWAD else None
@@ -108,16 +121,6 @@ class Trainer:
 
     def step(self, samples: Tensor, labels: Tensor, *draws: Tensor) -> dict[str, Tensor]:
         return self.learner.step(samples, labels, *draws)
-
-    def _prepare(self, samples: Tensor, *draws: Tensor) -> Tensor:
-        # Detached, or compiled code would depend on the shapes that these are views of.
-        flat = (tensor.flatten(0, 1).detach() for tensor in (samples, *draws))
-        inputs = self.encoder.prepare(self.data.augmented(*flat))
-        return torch.unflatten(inputs, 0, samples.shape[:2])
-
-    def _predict(self, samples: Tensor) -> Tensor:
-        inputs = self.encoder.prepare(samples.to(self.world.device, non_blocking=True))
-        return self.learner.predict(inputs)
 
     def _train(self, checkpoint_file: Path) -> None:
         steps, every = self.spec.protocol.steps, self.spec.protocol.eval_every

@@ -1,8 +1,10 @@
 """Training a planned run, and storing what it leaves."""
 
+import gc
 from contextlib import closing
 from functools import cache
 from importlib import metadata
+from weakref import WeakSet
 
 import torch
 from safetensors.torch import save
@@ -63,15 +65,22 @@ class Runner:
         self._index: Index | None = None
         self._slides: SlideBags | None = None
         self._bags: BagCache | None = None
+        self._networks: WeakSet[torch.nn.Module] = WeakSet()
+        """Of its runs, while they take memory."""
         self.patches = PatchCache(self.machine_use)
 
     def train(self, spec: RunSpec) -> RunRecord | None:
         """The first rank must have claimed the run, and gets its record."""
-        return self.patches.giving_way(lambda: self._train(spec), self.world)
+        record = self.patches.giving_way(lambda: self._train(spec), self.world)
+        if self._networks:
+            # A library or a plug-in has left it in a cycle, where it would stay for many runs.
+            gc.collect()
+        return record
 
     def _train(self, spec: RunSpec) -> RunRecord | None:
         stored = StoredRun.of(self.workspace, spec.key)
         trainer, index = self.prepare(spec)
+        self._networks.add(trainer.encoder.network)
         with closing(trainer.data):
             outcome = trainer.run(stored.checkpoint)
         return self._store(stored, trainer, index, outcome) if self.world.rank == 0 else None
