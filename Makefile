@@ -15,6 +15,7 @@ $(INSTALLED): pyproject.toml constraints.txt
 	.venv/bin/python -m pip install --quiet --constraint constraints.txt uv
 	.venv/bin/uv pip install --quiet --python .venv/bin/python --compile-bytecode \
 		--constraint constraints.txt --editable '.[dev]'
+	.venv/bin/python -m compileall -q histodg  # uv compiles all but an editable package
 	touch $@
 
 # The second command prints the table also when the first has nothing to do.

@@ -10,7 +10,9 @@ from histodg.errors import friendly_errors
 
 @contextmanager
 def program() -> Iterator[None]:
-    # On its way out, Python would spend a second looking for garbage among torch's objects.
+    # Python would spend a second looking for garbage among torch's objects as they are imported,
+    # and another on its way out. Young objects are searched as often as before.
+    gc.set_threshold(*gc.get_threshold()[:2], 100)
     atexit.register(gc.freeze)
     with friendly_errors():
         yield

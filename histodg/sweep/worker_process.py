@@ -9,16 +9,19 @@ from contextlib import contextmanager
 from datetime import datetime
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from histodg._util.processes import PARENT_VARIABLE, exit_with_parent, under_torchrun
 from histodg._util.program import program
 from histodg._util.progress import say
-from histodg.algorithms.distributed import World, join_world
 from histodg.errors import UserError
 from histodg.sweep.heartbeat import Heart
 from histodg.sweep.ledger import WHOLE_CELL, Ledger, is_disk_full, one_line
 from histodg.sweep.orders import Event, Job, Order
-from histodg.sweep.worker import Worker
+
+if TYPE_CHECKING:
+    from histodg.algorithms.distributed import World
+    from histodg.sweep.worker import Worker
 
 TORCHRUN_SECONDS = 10
 """More than torchrun takes to notice that a rank has died."""
@@ -30,6 +33,10 @@ def main(file: Path) -> None:
     if (processes > 1 or order.nodes) and not under_torchrun():
         _torchrun(file, order, processes)
         return
+    # Only now, since a process that starts the ranks trains nothing itself.
+    from histodg.algorithms.distributed import join_world
+    from histodg.sweep.worker import Worker
+
     events = os.dup(1)
     os.dup2(2, 1)
     with join_world() as world:
@@ -40,7 +47,7 @@ def main(file: Path) -> None:
                 _attempt(worker, job, name)
 
 
-def _attempt(worker: Worker, job: Job, name: str) -> None:
+def _attempt(worker: "Worker", job: Job, name: str) -> None:
     ledger, world = Ledger(worker.order.workspace, job.cell), worker.world
     event = partial(Event, experiment=job.cell.experiment, run=name)
     if world.rank == 0:
@@ -74,7 +81,7 @@ def _send(events: int, event: Event) -> None:
         say(event.text)
 
 
-def _place(world: World) -> str:
+def _place(world: "World") -> str:
     gpus = os.environ.get("CUDA_VISIBLE_DEVICES") or "none"
     port = f", port {os.environ['MASTER_PORT']}" if world.size > 1 else ""
     return (
