@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from histodg._util.program import search_old_objects_less
+
 REPOSITORY = Path(__file__).parent.parent
 
 # Set before any test imports DVC, botocore or torch, and inherited by every subprocess.
@@ -25,6 +27,7 @@ os.environ.update(
     PATH=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
 )
 os.environ.pop("DVC_ROOT", None)
+search_old_objects_less()
 
 
 def pytest_collection_modifyitems(items):

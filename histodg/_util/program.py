@@ -8,11 +8,14 @@ from contextlib import contextmanager
 from histodg.errors import friendly_errors
 
 
-@contextmanager
-def program() -> Iterator[None]:
-    # Python would spend a second looking for garbage among torch's objects as they are imported,
-    # and another on its way out. Young objects are searched as often as before.
+def search_old_objects_less() -> None:
+    """Python would spend a second on torch's objects as they are imported, and one as it exits."""
     gc.set_threshold(*gc.get_threshold()[:2], 100)
     atexit.register(gc.freeze)
+
+
+@contextmanager
+def program() -> Iterator[None]:
+    search_old_objects_less()
     with friendly_errors():
         yield
