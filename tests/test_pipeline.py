@@ -186,11 +186,12 @@ def test_a_killed_rank_is_replaced_and_its_run_resumes(tmp_path, shell):
         assert killed.predictions.read_bytes() == calm.predictions.read_bytes()
 
 
-def test_training_imports_neither_dvc_nor_tiatoolbox_nor_the_compiler(tmp_path, shell):
+def test_training_on_patches_leaves_out_the_slow_imports_that_it_does_not_need(tmp_path, shell):
     workspace = packed_workspace(tmp_path / "workspace")
     write_params(workspace.root, algorithms=["StainAug"])
+    unneeded = ["dvc", "tiatoolbox", "torch._dynamo", "openslide", "scipy.fft", "requests"]
     script = (
-        "import runpy, sys; sys.modules |= dict.fromkeys(['dvc', 'tiatoolbox', 'torch._dynamo']);"
+        f"import runpy, sys; sys.modules |= dict.fromkeys({unneeded});"
         "runpy.run_module('stages.train', run_name='__main__')"
     )
     shell("python", "-c", script, cwd=workspace.root)

@@ -29,7 +29,6 @@ from histodg.runs.record import (
 )
 from histodg.shards.index import Location
 from histodg.shards.normalization import Normalization
-from histodg.shards.variants import normalized_shards
 from histodg.stain import STAINS, Augmenter, ScannerAug
 from histodg.workspace import Workspace
 
@@ -118,7 +117,7 @@ class ResolvedMethod:
         # A slide's tiles are normalized as they are embedded.
         if self.normalization is None or self.kind != "patches":
             return Location.of(workspace, dataset)
-        return normalized_shards(self.normalization, dataset, workspace)
+        return self.normalization.shards_of(dataset, workspace)
 
     def new_augmenter(self) -> Augmenter | None:
         if self.method.augmenter is None:

@@ -36,10 +36,9 @@ def variant_index(workspace: Workspace, dataset: str, variant: str) -> Index:
     if variant == ORIGINAL:
         return read_index(Location.of(workspace, dataset))
     from histodg.shards.normalization import Normalization
-    from histodg.shards.variants import normalized_shards
 
     normalization = Normalization.of(variant, settings, workspace)
-    return read_index(normalized_shards(normalization, dataset, workspace))
+    return read_index(normalization.shards_of(dataset, workspace))
 
 
 def web_dataset(

@@ -8,7 +8,6 @@ from histodg.config import ShardSettings
 from histodg.errors import UserError, unknown
 from histodg.plugins import version_of
 from histodg.shards.index import Location
-from histodg.shards.variants import normalized_shards
 from histodg.stain import STAINS, Normalizer
 from histodg.stain.normalizers import read_reference
 from histodg.workspace import Workspace
@@ -46,4 +45,6 @@ class Normalization:
         return self.normalizer(read_reference(self.reference))
 
     def shards_of(self, dataset: str, workspace: Workspace) -> Location:
+        from histodg.shards.variants import normalized_shards  # slow, and not needed to plan
+
         return normalized_shards(self, dataset, workspace)

@@ -14,7 +14,6 @@ from histodg.errors import UserError
 from histodg.shards.index import SAMPLE_COLUMNS, Description, Index, Location
 from histodg.shards.writer import ShardFile, Written, write_variant
 from histodg.sources.listing import Listing
-from histodg.sources.reading import read_source
 from histodg.workspace import Workspace
 
 SLIDE_COLUMNS = [*SAMPLE_COLUMNS, "sha256", "mpp"]
@@ -33,6 +32,8 @@ class SlideFile:
 
 def slide_files(workspace: Workspace, index: Index) -> list[SlideFile]:
     """One for each row of the index."""
+    from histodg.sources.reading import read_source  # slow: it brings every format's reader
+
     name = index.description.info.name.removesuffix(SMALL_SUFFIX)
     listing = Listing.open(workspace, read_source(workspace, name), complete=False)
     paths = {entry.sha256: listing.root / entry.path for entry in listing.entries()}

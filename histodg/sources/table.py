@@ -12,8 +12,6 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from bs4.dammit import UnicodeDammit
-
 from histodg.errors import UserError
 from histodg.sources import limits
 from histodg.sources.images import Unreadable, read_file
@@ -84,6 +82,8 @@ def whole_numbers(path: Path, columns: Sequence[str]) -> Iterator[tuple[int, lis
 
 
 def decode_text(content: bytes) -> str:
+    from bs4.dammit import UnicodeDammit
+
     # In a fixed order, since statistical detectors take some valid UTF-8 for Windows-1252.
     text = UnicodeDammit(content, user_encodings=[json.detect_encoding(content), "cp1252"])
     return text.unicode_markup or ""

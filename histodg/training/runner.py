@@ -4,6 +4,7 @@ import gc
 from contextlib import closing
 from functools import cache
 from importlib import metadata
+from typing import TYPE_CHECKING
 from weakref import WeakSet
 
 import torch
@@ -36,8 +37,10 @@ from histodg.training.parts.combat import harmonized
 from histodg.training.patches.cache import PatchCache
 from histodg.training.patches.rows import PatchRows
 from histodg.training.rows import RunRows
-from histodg.training.slides.bags import EmbeddedBags, SlideBags
 from histodg.workspace import Workspace
+
+if TYPE_CHECKING:
+    from histodg.training.slides.bags import EmbeddedBags, SlideBags
 
 RECORDED_PACKAGES = ("histodg", "torch", "timm", "numpy", "opencv-python")
 
@@ -133,7 +136,9 @@ class Runner:
         data.warnings += made.warnings
         return data
 
-    def _embed_slides(self, spec: RunSpec, tell: Tell) -> EmbeddedBags:
+    def _embed_slides(self, spec: RunSpec, tell: Tell) -> "EmbeddedBags":
+        from histodg.training.slides.bags import SlideBags  # slow: it brings the slide readers
+
         resolved = self._resolve(spec.method)
         if self._slides is None or self._slides.resolved is not resolved:
             self._slides = SlideBags(

@@ -4,9 +4,9 @@ import io
 from functools import cache
 
 import numpy as np
+import scipy
 import torch
 from PIL.JpegImagePlugin import JpegImageFile
-from scipy.fft import dct
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -69,7 +69,7 @@ class _Jpeg(nn.Module):
         chroma = [(blue - luma) / (2 - 2 * LUMA[2]), (red - luma) / (2 - 2 * LUMA[0])]
         self.to_ycc = nn.Buffer(affine(np.column_stack([[luma, *chroma], [-128, 0, 0]])))
         self.from_ycc = nn.Buffer(inverse(self.to_ycc))
-        cosines = dct(np.eye(8), norm="ortho", axis=0)
+        cosines = scipy.fft.dct(np.eye(8), norm="ortho", axis=0)
         self.cosines = nn.Buffer(torch.from_numpy(np.kron(cosines, cosines)).float())
         self.steps = nn.Buffer(_quantization())
 
