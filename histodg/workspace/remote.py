@@ -41,7 +41,8 @@ class Remote:
 
     def connect(self) -> tuple[Any, str]:
         """DVC's file system, and the remote's path in it."""
-        return _connect(self, os.getpid())
+        connection = _connect(self, os.getpid())
+        return connection.filesystem, connection.base
 
     def read(
         self, md5: str, start: int, stop: int, what: str, cancel: threading.Event | None = None
@@ -50,9 +51,7 @@ class Remote:
         deadline, pause = math.inf, 0.25
         while True:
             try:
-                filesystem, base = self.connect()
-                path = filesystem.join(base, *address(md5).split("/"))
-                return bytes(filesystem.cat_file(path, start=start, end=stop))
+                return _connect(self, os.getpid()).read(md5, start, stop)
             except UserError:
                 raise
             except FileNotFoundError:
@@ -88,7 +87,25 @@ class Cancelled(Exception):
     """A download that is no longer wanted."""
 
 
+class _Connection:
+    """Its first request goes alone. s3fs replaces a client that has sent nothing yet, so threads
+    that start together would go on replacing each other's, at a third of a second each."""
+
+    def __init__(self, filesystem: Any, base: str) -> None:
+        self.filesystem, self.base = filesystem, base
+        self._first, self._used = threading.Lock(), False
+
+    def read(self, md5: str, start: int, stop: int) -> bytes:
+        path = self.filesystem.join(self.base, *address(md5).split("/"))
+        request = functools.partial(self.filesystem.cat_file, path, start=start, end=stop)
+        with self._first:
+            if not self._used:
+                self._used = True
+                return bytes(request())
+        return bytes(request())
+
+
 @functools.cache
-def _connect(remote: Remote, process: int) -> tuple[Any, str]:
+def _connect(remote: Remote, process: int) -> _Connection:
     """One connection a process, since none survives a fork."""
-    return open_remote(remote.root, remote.name)
+    return _Connection(*open_remote(remote.root, remote.name))

@@ -8,7 +8,9 @@ from itertools import count, islice, product
 
 import numpy as np
 import pytest
+from aiobotocore.session import AioSession
 from PIL import Image
+from s3fs import S3FileSystem
 from sweep_support import clone_of, commit, logs, results, small_workspace
 
 from benchmarks.s3 import KEY, SECRET, s3_server
@@ -209,6 +211,16 @@ def test_patches_that_are_kept_decoded_are_not_fetched_again(indexed, packer, se
 def test_a_cache_that_holds_the_dataset_fetches_each_shard_once(indexed, packer, server):
     train_first_run(indexed, share=1)
     assert Counter(d.md5 for d in server.downloads) == Counter(s.md5 for s in shards_of(packer))
+
+
+def test_parallel_downloads_share_their_client(indexed, server, monkeypatch):
+    clients, create = [], AioSession.create_client
+    monkeypatch.setattr(
+        AioSession, "create_client", lambda *a, **k: clients.append(a) or create(*a, **k)
+    )
+    S3FileSystem.clear_instance_cache()
+    train_first_run(indexed, share=1)
+    assert len(clients) in (1, 2)  # s3fs may replace its first before it sends anything
 
 
 def test_dropped_connections_and_a_spoilt_cache_are_survived(indexed, packer, server, capsys):
