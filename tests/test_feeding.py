@@ -116,6 +116,14 @@ def test_loaders_last_for_the_run_and_end_with_it(packed, decodes, tmp_path):
     assert result_of(record) == result_of(train(with_own_store(packed, tmp_path / "kept"))[0])
 
 
+def test_loaders_that_nobody_refers_to_end_without_a_search_for_garbage(packed):
+    before, data = set(multiprocessing.active_children()), run_data(packed, workers=1)
+    list(data.batches(range(3)))
+    assert set(multiprocessing.active_children()) > before
+    del data
+    assert set(multiprocessing.active_children()) == before
+
+
 def test_closing_ends_the_loaders_of_an_unfinished_run(packed):
     before, data = set(multiprocessing.active_children()), run_data(packed, workers=1)
     batches = data.batches(range(50))

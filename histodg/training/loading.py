@@ -72,7 +72,10 @@ class _Jobs:
     coming: Iterator[Any] = iter(())
 
     def __iter__(self) -> Iterator[Any]:
-        return self.coming
+        # Lets go of jobs that are done. They may refer to what keeps the loaders, and in a cycle
+        # of references each process would take five seconds to end.
+        yield from self.coming
+        self.coming = iter(())
 
 
 class _Items(Dataset[Item | UserError], Generic[Job, Item]):
