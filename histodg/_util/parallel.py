@@ -8,10 +8,11 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
+from functools import lru_cache
 from multiprocessing.sharedctypes import Synchronized
 from typing import TypeVar
 
-from threadpoolctl import threadpool_limits
+from threadpoolctl import ThreadpoolController
 
 from histodg._util.progress import progress
 from histodg.errors import UserError
@@ -39,10 +40,16 @@ def tick() -> None:
             _finished.value += 1
 
 
+@lru_cache(maxsize=1)
+def _thread_pools(modules: int) -> ThreadpoolController:
+    """Finding them takes longer than a fork, and only an import brings new ones."""
+    return ThreadpoolController()
+
+
 def _start_worker(counter: "Synchronized[int] | None") -> None:
     global _finished
     _finished = counter
-    threadpool_limits(1)
+    _thread_pools(len(sys.modules)).limit(limits=1)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
 
     def exit_with_parent() -> None:
@@ -55,6 +62,7 @@ def _start_worker(counter: "Synchronized[int] | None") -> None:
 
 def worker_pool(workers: int, counter: "Synchronized[int] | None" = None) -> ProcessPoolExecutor:
     """Of one thread each. They leave an interrupt to this process, and end when it does."""
+    _thread_pools(len(sys.modules))  # for forked workers to inherit
     return ProcessPoolExecutor(workers, _CONTEXT, _start_worker, (counter,))
 
 
