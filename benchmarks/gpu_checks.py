@@ -1,6 +1,7 @@
 """The rows of benchmarks.gpu that check results, and time nothing."""
 
 import sys
+import traceback
 from collections.abc import Callable, Mapping
 from contextlib import closing, nullcontext
 from dataclasses import replace
@@ -102,6 +103,7 @@ def _report(checks: Mapping[str, Check]) -> None:
         try:
             problem = check()
         except Exception as error:  # a finding, and the other checks go on
+            traceback.print_exc()
             problem = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
         print(f"FAILED  {title}: {problem}" if problem else f"ok      {title}")
         failures += problem is not None
