@@ -1,4 +1,4 @@
-"""Check and time the GPU path, within eight minutes on an H100. Nothing is downloaded.
+"""Check and time the GPU path. Nothing is downloaded.
 
     python -m benchmarks.gpu                 # every row, each printed as soon as it is known
     python -m benchmarks.gpu --only step-96  # one row; may be given several times
@@ -29,7 +29,8 @@ from benchmarks.gpu_setup import FULL, REHEARSAL, Setup, Size
 from histodg._util.processes import exit_with_parent
 from histodg.algorithms.distributed import join_world
 
-MINUTES = 8
+MINUTES = 20
+"""A limit. On an H100, eight were too few for the checks and the authors' recipe."""
 UNTIMED_SHARE = 0.42
 """Of the time, the most that the checks and the preparations may take."""
 LEAST_SHARE = 0.06
@@ -66,8 +67,10 @@ ROWS: Mapping[str, Row] = {
 }
 
 
-def _work(task: Task, folder: Path, size: Size) -> None:
+def _work(task: Task, folder: Path, size: Size, alone: bool) -> None:
     exit_with_parent()
+    if not alone:
+        torch.set_num_threads(1)  # or the checks' steps on the CPU wait for cores that are taken
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     with join_world() as world:
         task(Setup(folder, size, world))
@@ -78,7 +81,8 @@ def run_together(tasks: Mapping[str, Task], folder: Path, size: Size, seconds: f
     # CUDA does not survive a fork, which spares a rehearsal the imports.
     new_process = ForkProcess if size == REHEARSAL else SpawnProcess
     processes = {
-        name: new_process(target=_work, args=(task, folder, size)) for name, task in tasks.items()
+        name: new_process(target=_work, args=(task, folder, size, len(tasks) == 1))
+        for name, task in tasks.items()
     }
     deadline, failed = time.monotonic() + seconds, []
     for process in processes.values():
