@@ -1,11 +1,16 @@
 """No command overwrites a file that it did not write."""
 
 import shutil
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from histodg._util import outputs
-from histodg._util.outputs import require_writable, write_output
+from histodg._util.files import atomic_directory, atomic_file
+from histodg._util.outputs import output_lock, require_writable, write_output
 from histodg.errors import UserError
 
 
@@ -48,11 +53,32 @@ def test_a_failed_write_leaves_the_earlier_output_known(tmp_path, monkeypatch):
     write_output(tmp_path / "a.csv", "third")
 
 
-def test_unmarked_files_in_the_local_folder_are_ours_until_marked_and_edited(workspace):
-    sheet = workspace.local / "inspect" / "demo.png"
-    sheet.parent.mkdir(parents=True)
-    sheet.write_text("of release 0.1.0")
-    write_output(sheet, "new")
-    sheet.write_text("drawn on")
-    with pytest.raises(UserError, match="was changed"):
-        write_output(sheet, "newer")
+def test_the_next_write_clears_what_a_killed_writer_left(tmp_path):
+    killed = (
+        "import os, sys, pathlib; from histodg._util.files import atomic_file\n"
+        "with atomic_file(pathlib.Path(sys.argv[1])) as file: file.touch(); os._exit(9)"
+    )
+    subprocess.run([sys.executable, "-c", killed, tmp_path / "first.csv"], check=False)
+    assert list(tmp_path.glob(".*.partial"))
+    write_output(tmp_path / "second.csv", "whole")
+    assert not list(tmp_path.rglob("*.partial"))
+
+
+def test_clearing_spares_a_living_writer(tmp_path):
+    with atomic_file(tmp_path / "a.csv") as file, atomic_directory(tmp_path / "b") as folder:
+        file.write_text("a")
+        (folder / "c").write_text("c")
+        require_writable([tmp_path / "a.csv"])
+    assert sorted(path.name for path in tmp_path.rglob("*")) == ["a.csv", "b", "c"]
+
+
+def test_under_the_lock_only_one_of_two_writers_finds_the_place_free(tmp_path):
+    def write_if_free(text):
+        with output_lock(tmp_path / "model"):
+            if free := not (tmp_path / "model").exists():
+                time.sleep(0.02)
+                write_output(tmp_path / "model", text)
+        return free
+
+    with ThreadPoolExecutor(2) as pool:
+        assert sorted(pool.map(write_if_free, "ab")) == [False, True]

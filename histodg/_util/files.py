@@ -7,46 +7,76 @@ import re
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
 
+_PARTIAL = re.compile(r"(\..+\.[0-9a-f]+)(?:\.lock)?\.partial")
+"""A temporary file or folder, `.NAME.ID.partial`, or its writer's lock, `.NAME.ID.lock.partial`."""
 
-def _beside(path: Path) -> Path:
+
+@contextmanager
+def _temporary_beside(path: Path) -> Iterator[Path]:
+    """Yield an unused name beside `path`, and remove whatever has that name afterwards.
+
+    A lock, which ends with the process, tells `remove_partial_files` that the writer is alive.
+    """
+    from filelock import FileLock
+
     path.parent.mkdir(parents=True, exist_ok=True)
-    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    stem = f".{path.name}.{uuid.uuid4().hex[:8]}"
+    temporary = path.with_name(f"{stem}.partial")
+    with FileLock(path.with_name(f"{stem}.lock.partial")):
+        try:
+            yield temporary
+        finally:
+            _remove(temporary)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def remove_partial_files(folder: Path) -> None:
+    """Remove what killed writers left in a folder. What a living one is writing stays."""
+    from filelock import FileLock
+
+    matches = (_PARTIAL.fullmatch(path.name) for path in folder.glob(".*.partial"))
+    for stem in {match[1] for match in matches if match}:
+        # The error is a timeout if the writer is alive, or else the file is another user's.
+        with suppress(OSError), FileLock(folder / f"{stem}.lock.partial", blocking=False):
+            _remove(folder / f"{stem}.partial")
+
+
+# Listing a folder for each of the thousands of files written there would take quadratic time.
+_remove_partial_files_once = lru_cache(maxsize=256)(remove_partial_files)
 
 
 @contextmanager
 def atomic_file(path: Path) -> Iterator[Path]:
     """Yield a temporary path that becomes `path` only if the block succeeds."""
-    temporary = _beside(path)
-    try:
+    _remove_partial_files_once(path.parent.absolute())
+    with _temporary_beside(path) as temporary:
         yield temporary
         with temporary.open("rb+") as written:
             os.fsync(written.fileno())
         temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
 
 
 @contextmanager
 def atomic_directory(path: Path) -> Iterator[Path]:
-    """Yield an empty folder that replaces `path` only if the block succeeds.
-
-    One writer at a time: what a killed writer left behind is removed first.
-    """
-    for leftover in path.parent.glob(f".{path.name}.*.partial"):
-        shutil.rmtree(leftover, ignore_errors=True)
-    temporary, previous = _beside(path), _beside(path)
-    temporary.mkdir()
-    try:
+    """Yield an empty folder that replaces `path` only if the block succeeds."""
+    remove_partial_files(path.parent)
+    with _temporary_beside(path) as temporary:
+        temporary.mkdir()
         yield temporary
-        if path.exists():
-            path.rename(previous)
-        temporary.rename(path)
-    finally:
-        shutil.rmtree(temporary, ignore_errors=True)
-        shutil.rmtree(previous, ignore_errors=True)
+        with _temporary_beside(path) as previous:
+            if path.exists():
+                path.rename(previous)
+            temporary.rename(path)
 
 
 def write_bytes(path: Path, content: bytes | memoryview) -> None:
