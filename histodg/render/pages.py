@@ -4,11 +4,15 @@ import base64
 
 import jinja2
 
+from histodg.render.row_keys import RowKeys
 from histodg.render.table import shade_colour
 
 
 def page_template(name: str) -> jinja2.Template:
-    """`name` is its path within the package."""
+    """Load a template by its path within the package.
+
+    Render it with your own `row_keys` to learn which samples the page's keys stand for.
+    """
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("histodg", "."),
         autoescape=True,
@@ -18,4 +22,5 @@ def page_template(name: str) -> jinja2.Template:
     )
     environment.filters["base64"] = lambda content: base64.b64encode(content).decode()
     environment.filters["colour"] = shade_colour
+    environment.globals["row_keys"] = RowKeys()
     return environment.get_template(name)
