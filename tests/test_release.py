@@ -1,158 +1,101 @@
-"""What release 0.1.0 offered and stored goes on working, with or without `histodg upgrade`."""
+"""What the earlier releases stored opens whole, and gives the same results after an upgrade."""
 
-import csv
-import inspect
 import json
-import pkgutil
 import re
 
+import pandas as pd
 import pytest
-import typer
-from released import STORED, released_workspace
-from typer.testing import CliRunner
+from released import RELEASES, unpack_release
 
-from histodg._util.yaml_text import apply_changes
-from histodg.algorithms import ALGORITHMS
-from histodg.cli import app
-from histodg.config import Settings, load_settings, parse_settings
-from histodg.errors import UserError
-from histodg.planning.specs import plan_features, plan_runs
-from histodg.runs.record import Plan
-from histodg.sources.reading import read_source
-from histodg.stain import STAINS
-from histodg.sweep.plan import Sweep, saved_plans
-from histodg.workspace.template import require_current_pipeline
-from histodg.workspace.upgrade import upgrade_workspace
+from histodg import Study, load_model
 
-OFFERED = json.loads((STORED / "offered.json").read_text())
-SWEEPS = [
-    ["-a", "ERM,Macenko,WorstCase", "--trials", "2"],
-    ["-a", "ERM,StainAug", "--trials", "2", "-S", "train.frozen=true"],
-]
+pytestmark = pytest.mark.slow
+
+FINE_TUNED = {"algorithms": ["ERM", "Macenko", "WorstCase"]}
+FROZEN = {"algorithms": ["ERM", "StainAug"], "settings": {"train.frozen": True}}
+BAGS = {"algorithms": ["ERM", "CORAL"], "datasets": ["bags"]}
+SWEEPS = {"0.1.0": [FINE_TUNED, FROZEN], "815560d": [FINE_TUNED, FROZEN, BAGS]}
+REPORTS = {
+    "fine-tuned": {"datasets": "synthetic", "where": "frozen=false"},
+    "frozen": {"datasets": "synthetic", "where": "frozen=true"},
+    "bags": {"datasets": "bags"},
+}
 
 
-@pytest.fixture
-def study(tmp_path, monkeypatch):
-    workspace = released_workspace(tmp_path)
-    monkeypatch.chdir(workspace.root)
-    return workspace
+@pytest.fixture(scope="module")
+def upgraded(tmp_path_factory):
+    """Each release's study after `histodg upgrade`."""
+    studies = {}
+    for release in RELEASES:
+        studies[release] = Study(unpack_release(tmp_path_factory.mktemp("released"), release))
+        studies[release].upgrade()
+    return studies
 
 
-def run(*arguments):
-    result = CliRunner().invoke(app, [*map(str, arguments)], catch_exceptions=False)
-    assert result.exit_code == 0, result.output
-
-
-def rows(path):
-    return list(csv.DictReader(path.read_text().splitlines()))
-
-
-def work_done(study):
+def work_done(root):
     """Each result of packing, embedding and training, with the time that it was written."""
     places = ["data/shards/**/*.tar", ".histodg/features/*.safetensors", ".histodg/runs/*/*.json"]
-    return {f: f.stat().st_mtime_ns for place in places for f in study.root.glob(place)}
+    return {file: file.stat().st_mtime_ns for place in places for file in root.glob(place)}
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", OFFERED["names"])
-def test_an_offered_name_takes_the_same_arguments(name):
-    module, _, attribute = name.partition(":")
-    found = pkgutil.resolve_name(f"{module}.{attribute}" if module == "histodg" else name)
-    if not (released := (OFFERED["names"][name] or "").split()):
-        return
-    signature = inspect.signature(found)
-    every = [word.strip("*=") for word in released]
-    positional = [word.strip("=") for word in released if not word.startswith("*")]
-    assert list(signature.parameters)[: len(positional)] == positional
-    signature.bind(*positional, **dict.fromkeys(every[len(positional) :]))
-    signature.bind(**dict.fromkeys(word.strip("*") for word in released if "=" not in word))
+@pytest.mark.parametrize(
+    ("release", "kind"),
+    [(release, kind) for release in RELEASES for kind in list(REPORTS)[: len(SWEEPS[release])]],
+)
+def test_it_reports_the_same_scores_for_each_domain(upgraded, tmp_path, release, kind):
+    upgraded[release].report(out=tmp_path / "report", **REPORTS[kind])
+    row = ["algorithm", "domain"]
+    released = pd.read_csv(RELEASES[release] / f"scores-{kind}.csv", index_col=row)
+    found = pd.read_csv(tmp_path / "report" / "scores.csv", index_col=row)
+    pd.testing.assert_frame_equal(found.loc[released.index, released.columns], released)
 
 
-def test_every_flag_setting_and_method_is_still_offered():
-    commands = typer.main.get_command(app).commands
-    for command, flags in OFFERED["commands"].items():
-        known = {flag for p in commands[command].params for flag in p.opts + p.secondary_opts}
-        assert {flag for flag in flags.split() if flag.startswith("-")} <= known, command
-    defaults = {}
-    apply_changes(defaults, OFFERED["settings"])
-    assert parse_settings(defaults).model_dump() == Settings().model_dump()
-    for rule, names in OFFERED["hyperparameters"].items():
-        assert set(names.split()) <= set(ALGORITHMS[rule].hyperparameters)
-    assert set(OFFERED["stains"]) <= set(STAINS)
+@pytest.mark.parametrize(
+    ("release", "model", "source", "table"),
+    [
+        ("0.1.0", "model", "patches/site_a", "predictions"),
+        ("815560d", "plain", "patches/site_c", "predictions-plain"),
+        ("815560d", "calibrated", "patches/site_c", "predictions-calibrated"),
+        ("815560d", "slides", "bags/new", "predictions-slides"),
+    ],
+)
+def test_its_models_predict_the_same_also_when_saved_again(
+    upgraded, tmp_path, monkeypatch, release, model, source, table
+):
+    study = upgraded[release]
+    monkeypatch.chdir(study.workspace.root)
+    load_model(f"../{model}.safetensors").save(tmp_path / "again.safetensors")
+    released = pd.read_csv(RELEASES[release] / f"{table}.csv")
+    columns = [released.columns[0], "prediction", "p_normal", "p_tumor"]
+    for file in (f"../{model}.safetensors", tmp_path / "again.safetensors"):
+        found = study.predict(file, source).table[columns]
+        pd.testing.assert_frame_equal(found, released[columns], check_dtype=False, atol=2e-6)
 
 
-def test_its_fingerprint_and_plans_open_whole(study):
-    def holds(opened, stored):
-        if isinstance(stored, dict):
-            return all(holds(opened[name], value) for name, value in stored.items())
-        if isinstance(stored, list):
-            return len(opened) == len(stored) and all(map(holds, opened, stored))
-        return opened == stored
-
-    plan = study.metrics / "runs" / "plan.json"
-    files = {study.source("synthetic"): read_source(study, "synthetic"), plan: Plan.read(plan)}
-    files |= {path: Sweep.read(path) for path in saved_plans(study)}
-    assert len(files) == 4
-    for path, opened in files.items():
-        assert holds(opened.model_dump(mode="json"), json.loads(path.read_text())), path
+def test_an_upgrade_moves_the_names_of_skipped_files_out_of_git(upgraded):
+    root = upgraded["815560d"].workspace.root
+    fingerprint = (root / "data/sources/bags.json").read_text()
+    assert "broken" not in fingerprint and json.loads(fingerprint)["left_out"] == 1
+    assert "site_c-broken.npy" in (root / ".histodg/sources/bags/left-out.csv").read_text()
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("upgraded", [False, True])
-def test_its_runs_and_features_keep_their_keys(study, upgraded):
-    if upgraded:
-        upgrade_workspace(study)
-    keys, features = set(), set()
-    for methods, frozen in [("ERM,Macenko,WorstCase", "false"), ("ERM,StainAug", "true")]:
-        changes = [f"algorithms=[{methods}]", "sweep.trials=2", f"train.frozen={frozen}"]
-        settings = load_settings(study.params, changes)
-        specs = plan_runs(settings, study)
-        keys |= {spec.key for spec in specs}
-        features |= set(plan_features(specs, settings, study))
-    assert len(keys) == 30 and keys <= {run.name for run in (study.local / "runs").iterdir()}
-    assert features == {file.name for file in (study.local / "features").iterdir()}
+@pytest.mark.parametrize("release", RELEASES)
+def test_after_an_upgrade_it_repeats_no_work_and_trains_a_new_method(
+    tmp_path, monkeypatch, shell, release
+):
+    root = unpack_release(tmp_path, release)
+    monkeypatch.chdir(root)
+    before = work_done(root)
+    assert "histodg upgrade" in shell("histodg", "sweep", fails=True)
+    shell("histodg", "upgrade")
 
-
-@pytest.mark.slow
-def test_a_feature_that_needs_the_new_pipeline_names_the_command(study):
-    with pytest.raises(UserError, match=r"This needs a newer dvc\.yaml.*`histodg upgrade`"):
-        require_current_pipeline(study, "This")
-    upgrade_workspace(study)
-    require_current_pipeline(study, "This")
-
-
-def test_its_model_predicts_the_same(study, tmp_path):
-    run("predict", "../model.safetensors", "patches/site_a", "--out", tmp_path / "new.csv")
-    released = rows(STORED / "predictions.csv")
-    for old, new in zip(released, rows(tmp_path / "new.csv"), strict=True):
-        assert (new["path"], new["prediction"]) == (old["path"], old["prediction"])
-        assert float(new["p_tumor"]) == pytest.approx(float(old["p_tumor"]), abs=2e-6)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("kind", "frozen"), [("fine-tuned", "false"), ("frozen", "true")])
-def test_it_reports_the_same_scores(study, tmp_path, kind, frozen):
-    run("report", "--where", f"frozen={frozen}", "--out", tmp_path / "report")
-    released = rows(STORED / f"scores-{kind}.csv")
-    found = [{c: row[c] for c in released[0]} for row in rows(tmp_path / "report" / "scores.csv")]
-    assert [
-        row for row in found if row["algorithm"] in ALGORITHMS or row["algorithm"] in STAINS
-    ] == released
-
-
-@pytest.mark.slow
-def test_it_sweeps_runs_a_new_method_and_upgrades_without_repeating_work(study, shell):
-    before = work_done(study)
-    for arguments in SWEEPS:
-        assert " 0 to train" in shell("histodg", "sweep", *arguments)
-    assert work_done(study) == before
+    output = shell("dvc", "repro", "dvc.yaml:report", "data/dvc.yaml:normalize@synthetic-macenko")
+    assert not re.search("Running stage 'data/", output)
+    study = Study(root)
+    for options in SWEEPS[release]:
+        study.sweep(trials=2, **options)
+    assert work_done(root) == before
 
     assert "3 to train" in shell("dvc", "exp", "run", "-S", "algorithms=[ERM,CORAL]")
-    assert ",CORAL," in (study.metrics / "table.csv").read_text()
-    assert before.items() < (before := work_done(study)).items()
-
-    shell("histodg", "upgrade")
-    output = shell("dvc", "repro", "dvc.yaml:report", "data/dvc.yaml:normalize@synthetic-macenko")
-    assert " 0 to train" in output and not re.search("Running stage 'data/", output)
-    assert " 0 to train" in shell("histodg", "sweep", *SWEEPS[0])
-    assert work_done(study) == before
+    assert ",CORAL," in (root / "metrics" / "table.csv").read_text()
+    assert before.items() < work_done(root).items()
