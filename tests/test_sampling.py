@@ -12,14 +12,15 @@ from small import settings_with
 from torchvision.transforms.v2 import functional
 
 from histodg.algorithms.distributed import World
+from histodg.errors import UserError
 from histodg.planning.specs import plan_runs
 from histodg.shards.index import Location, read_index
 from histodg.shards.reader import open_reader
+from histodg.shards.splits import split_domain
 from histodg.stain.augmenters import RandStainNA, StainAug
 from histodg.training.augmentation.protocol import jitter_colour
 from histodg.training.order import WINDOW_SHARDS, DomainOrder
 from histodg.training.patches.rows import PatchRows
-from histodg.training.splits import split_domain
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=40)
 
@@ -27,12 +28,22 @@ seeded = settings(derandomize=True, deadline=None, database=None, max_examples=4
 @pytest.mark.slow
 @seeded
 @given(st.lists(st.tuples(st.integers(0, 2), st.integers(0, 7)), min_size=6), st.integers(0, 5))
-def test_a_split_keeps_groups_whole_and_every_class_on_both_sides_or_warns(patches, trial):
-    labels, groups = np.array(patches).T
-    assume(np.unique(labels, return_counts=True)[1].min() >= 2)
-    split = split_domain("d", labels, groups.astype(str), "group", 0.2, trial)
-    assert set(labels[split.aside]) == set(labels[~split.aside]) == set(labels)
-    assert split.warning or not set(groups[split.aside]) & set(groups[~split.aside])
+def test_a_split_keeps_known_patients_whole_and_trains_on_every_class(patches, trial):
+    labels, numbers = np.array(patches).T
+    groups = np.where(numbers == 0, "", numbers.astype(str))
+    assume((groups != "").any())
+    try:
+        split = split_domain("d", labels, groups, "group", 0.2, trial)
+    except UserError:
+        # Only where every patient is the sole known one of some class.
+        known = groups != ""
+        of_class = [set(groups[known & (labels == label)]) for label in set(labels)]
+        assert all({patient} in of_class for patient in set(groups[known]))
+        return
+    assert set(labels[~split.aside]) == set(labels)
+    assert "" not in groups[split.aside]
+    assert not set(groups[split.aside]) & set(groups[~split.aside])
+    assert bool(split.warning) == (set(labels[split.aside]) != set(labels))
 
 
 @pytest.mark.parametrize("by", ["group", "patch"])
@@ -45,10 +56,11 @@ def test_each_trial_sets_another_fifth_aside(by):
     assert (splits[0].warning is None) == (by == "group")
 
 
-@pytest.mark.parametrize(("groups", "reason"), [("aabb", "every class"), ([""] * 4, "not known")])
-def test_falling_back_to_patches_says_why(groups, reason):
-    split = split_domain("d", np.array([0, 0, 1, 1]), np.array([*groups]), "group", 0.2, 0)
-    assert reason in split.warning
+def test_only_a_domain_without_any_known_patient_is_split_by_patch():
+    labels = np.array([0, 0, 1, 1])
+    assert "not known" in split_domain("d", labels, np.array([""] * 4), "group", 0.2, 0).warning
+    with pytest.raises(UserError, match="too few patients"):
+        split_domain("d", labels, np.array([*"aabb"]), "group", 0.2, 0)
 
 
 @seeded

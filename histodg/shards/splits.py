@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 
 import numpy as np
-import pandas as pd
 from numpy.typing import NDArray
 
 from histodg._util.files import seed_from
+from histodg.config import SplitSettings
 from histodg.errors import UserError
-from histodg.runs.record import RunSpec
+from histodg.shards.index import Location, read_index
 
 GROUP_ORDERS_TRIED = 500
 
@@ -20,13 +20,24 @@ class Split:
     warning: str | None
 
 
-def split_of(spec: RunSpec, domain: str, samples: pd.DataFrame) -> Split:
-    """As this run splits the domain, whose rows of the index are `samples`."""
-    labels, groups = samples["label"].to_numpy(np.int64), samples["group"].to_numpy(str)
-    fraction = spec.protocol.validation_fraction
-    if spec.data.kind == "patches":
-        return split_domain(domain, labels, groups, spec.protocol.split_by, fraction, spec.trial)
-    return split_bags(domain, labels, groups, fraction, spec.trial)
+def split_version(location: Location, settings: SplitSettings) -> int:
+    """Returns the version of the splitting that a dataset's run keys hold.
+
+    Version 1 split a whole domain by patch if one patient was unknown, or if a class had a single
+    patient. Only the datasets that this touched have version 2, so that no other is trained again.
+    """
+    index = read_index(location)
+    if index.description.info.kind != "patches" or settings.by == "patch":
+        return 1
+    for _, samples in index.patches[["domain", "label", "group"]].groupby("domain"):
+        labels, groups = samples["label"].to_numpy(np.int64), samples["group"].to_numpy(str)
+        known = groups != ""
+        if not known.any():
+            continue
+        random = np.random.default_rng(0)
+        if not known.all() or _by_group(labels, groups, settings.validation, random) is None:
+            return 2
+    return 1
 
 
 def split_domain(
@@ -37,23 +48,34 @@ def split_domain(
     fraction: float,
     trial: int,
 ) -> Split:
+    """Splits a domain of patches, and keeps every known patient whole unless `by` is "patch"."""
     random = np.random.default_rng(seed_from("split", trial, domain))
-    if by == "patch":
-        reason = "split.by is patch"
-    elif (groups == "").any():
-        reason = "its groups are not known"
-    elif (aside := _by_group(labels, groups, fraction, random)) is not None:
-        return Split(aside, None)
-    else:
-        reason = "no split of its groups keeps every class on both sides"
-    aside = _by_patch(labels, fraction, random)
+    known = groups != ""
+    if by == "patch" or not known.any():
+        reason = "split.by is patch" if by == "patch" else "its groups are not known"
+        aside = _by_patch(labels, fraction, random)
+        if not aside.any():
+            raise UserError(
+                f"The domain {domain!r} is too small to split: it needs 2 patches of each class. "
+                "Add patches, or join it to another domain."
+            )
+        warning = f"{domain} is split by patch, as {reason}: one slide can be on both sides."
+        return Split(aside, warning)
+
+    # A patch of an unknown patient always trains, since it may be of a patient who does.
+    patients = np.unique(groups[known], return_inverse=True)[1]
+    chosen = _by_group(labels[known], patients, fraction, random)
+    if chosen is None:
+        chosen = _sparing_rare_classes(labels[known], patients, fraction, random)
+    aside = np.zeros(len(labels), bool)
+    aside[known] = chosen
     if not aside.any():
         raise UserError(
-            f"The domain {domain!r} is too small to split: it needs 2 patches of each class. "
-            "Add patches, or join it to another domain."
+            f"The domain {domain!r} has too few patients to set any aside for validation: it needs "
+            "two of one class. Add patients, join it to another domain, or only score it with "
+            "domains.test. Setting split.by to patch would validate on the training patients."
         )
-    warning = f"{domain} is split by patch, as {reason}: one slide can be on both sides."
-    return Split(aside, warning)
+    return Split(aside, _unvalidated_class_warning(domain, labels, aside))
 
 
 def split_bags(
@@ -81,11 +103,17 @@ def split_bags(
             "two of one class. Join it to another domain in the manifest, or leave it out with "
             "domains.train."
         )
-    if set(labels[aside].tolist()) != set(labels.tolist()):
-        warnings.append(
-            f"{domain} has too few patients of one class to validate on it: they all train."
-        )
+    if warning := _unvalidated_class_warning(domain, labels, aside):
+        warnings.append(warning)
     return Split(aside, " ".join(warnings) or None)
+
+
+def _unvalidated_class_warning(
+    domain: str, labels: NDArray[np.integer], aside: NDArray[np.bool_]
+) -> str | None:
+    if set(labels[aside].tolist()) == set(labels.tolist()):
+        return None
+    return f"{domain} has too few patients of one class to validate on it: they all train."
 
 
 def _sparing_rare_classes(
