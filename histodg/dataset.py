@@ -1,5 +1,7 @@
 """What sources hand to the packer: a dataset's description, and its patches or bags."""
 
+import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal
@@ -16,6 +18,16 @@ SMALL_SUFFIX = "_small"
 def unset(value: object) -> bool:
     """A field is written only where it is used, since DVC packs again whatever file has changed."""
     return not value
+
+
+def encoder_name(stated: str) -> str:
+    """Returns an encoder's name without the hash of its own code that STAMP appends to it."""
+    return re.sub(r"-[0-9a-f]{8}$", "", stated)
+
+
+def same_scale(first: float, second: float) -> bool:
+    """Tells whether two sizes agree as well as scanners of one nominal magnification do."""
+    return math.isclose(first, second, rel_tol=0.15)
 
 
 class Tiling(BaseModel, frozen=True):
@@ -67,6 +79,8 @@ class DatasetInfo(BaseModel):
     """Bags: the number of values in a row."""
     encoder: str | None = Field(default=None, exclude_if=unset)
     """Bags: what made the features, where the files say."""
+    tile_microns: float | None = Field(default=None, exclude_if=unset)
+    """Bags: the side in µm of the tissue that each row describes, where the files say."""
     tiling: Tiling | None = Field(default=None, exclude_if=unset)
     """Slides: how they are tiled."""
 
@@ -74,8 +88,15 @@ class DatasetInfo(BaseModel):
     def form(self) -> str:
         """What its samples are like, as a phrase."""
         if self.kind == "bags":
-            return f"bags of width {self.width}" + f" by {self.encoder}" * bool(self.encoder)
-        return "whole slides, embedded at " * (self.kind == "slides") + f"{self.size} px"
+            form = f"bags of width {self.width}"
+            if self.encoder:
+                form += f" by {self.encoder}"
+            if self.tile_microns:
+                form += f", of tiles {self.tile_microns:g} µm wide"
+            return form
+        if self.kind == "slides":
+            return f"whole slides, embedded at {self.size} px"
+        return f"{self.size} px"
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,6 +127,8 @@ class Bag:
     slide_size: tuple[int, int] | None = None
     """The width and height of the slide's finest level, in pixels."""
     encoder: str | None = None
+    tile_microns: float | None = None
+    """The side in µm of the tissue that each row describes, where the file states it."""
 
     def in_pixels(self, mpp: float) -> "Bag":
         """With its places in pixels of a slide whose finest level has this µm/px."""

@@ -43,20 +43,26 @@ class Source(Stored):
     tiling: Tiling | None = None
     allowed: Allowed = Allowed()
     skipped: dict[str, str] = Field(default={})
-    """The files that were left out, and why."""
+    """The files and rows that were left out, and why. Their names may identify patients, so the
+    fingerprint in git has none: `.histodg/sources/NAME/left-out.csv` lists them."""
+    left_out: int = Field(default=0, exclude_if=unset)
+    """In the fingerprint in git, how many files and rows were left out."""
     corrections: list[str] = Field(default=[], exclude_if=unset)
     """Sorted names for what release 0.1.0 misread in these files, so that its shards are stale."""
+
+    def without_names(self) -> "Source":
+        """Returns the fingerprint as git may hold it."""
+        count = self.left_out + len(self.skipped)
+        return self.model_copy(update={"skipped": {}, "left_out": count})
 
 
 def content_digest(entries: Iterable[Entry]) -> str:
     # A sum does not depend on the order, and needs no memory.
     total = 0
     for e in entries:
-        line = json.dumps(
-            [e.sha256, e.domain, e.label, e.group, e.mpp, e.centre, e.annotation_sha256]
-            + [e.bits] * bool(e.bits)
-            + [e.slide] * bool(e.slide)
-        )
+        fields = [e.sha256, e.domain, e.label, e.group, e.mpp, e.centre, e.annotation_sha256]
+        # Later fields count only where they are set, so that earlier datasets keep their digests.
+        line = json.dumps([*fields, *filter(None, (e.bits, e.slide))])
         total += int.from_bytes(hashlib.sha256(line.encode()).digest())
     return hashlib.sha256(str(total).encode()).hexdigest()[:32]
 

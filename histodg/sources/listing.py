@@ -1,5 +1,7 @@
 """Where a dataset's raw files lie on this machine, and their hashes. Ignored by git."""
 
+import csv
+import io
 import json
 import os
 from collections import defaultdict
@@ -34,7 +36,26 @@ def _folder(workspace: Workspace, source: Source) -> Path:
 def verified_marker(workspace: Workspace, source: Source) -> Path:
     """A file that exists once this very fingerprint is known to come from a right reading."""
     folder = workspace.local / "sources" / source.info.name / "verified"
-    return folder / digest(source.model_dump(mode="json"))
+    return folder / digest(source.without_names().model_dump(mode="json"))
+
+
+def left_out_file(workspace: Workspace, name: str) -> Path:
+    """Returns the path of the table of the files and rows that `add` left out of a dataset."""
+    return workspace.local / "sources" / name / "left-out.csv"
+
+
+def write_fingerprint(workspace: Workspace, source: Source) -> None:
+    """Writes the fingerprint for git, and keeps the names of what was left out on this machine."""
+    table = left_out_file(workspace, source.info.name)
+    if source.skipped:
+        text = io.StringIO()
+        csv.writer(text, lineterminator="\n").writerows(
+            [("sample", "reason"), *source.skipped.items()]
+        )
+        write_text(table, text.getvalue())
+    else:
+        table.unlink(missing_ok=True)
+    source.without_names().write(workspace.source(source.info.name))
 
 
 def origin(path: str) -> str:

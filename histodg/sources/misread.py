@@ -34,7 +34,7 @@ def warn_if_misread(workspace: Workspace, new: Source) -> None:
     name = new.info.name
     with suppress(FileNotFoundError, DamagedFile):
         old = Source.read(workspace.source(name))
-        if old != new and (faults := _faults(workspace, old)):
+        if old.without_names() != new.without_names() and (faults := _faults(workspace, old)):
             say(
                 f"warning: {_explained(name, faults)}`histodg inspect {name}` or the next sweep "
                 "packs it. Do not rely on earlier results on it."

@@ -1,6 +1,6 @@
 """Sources of ready-cut patches: a file each, or many in a bundle."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -9,7 +9,8 @@ from histodg.dataset import DatasetInfo, Patch
 from histodg.errors import UserError
 from histodg.sources import names
 from histodg.sources.bit_depths import assign_bits
-from histodg.sources.checks import check_counts, check_groups, check_unreadable, refuse_unless
+from histodg.sources.checks import check_counts, check_groups, check_unreadable
+from histodg.sources.copies import conflicting_copies
 from histodg.sources.entry import Entry, bullets
 from histodg.sources.fingerprint import Source, content_digest, count_groups, tabulate
 from histodg.sources.folders import root_of
@@ -25,10 +26,7 @@ Shapes = Counter[tuple[int, int, float | None]]
 def find_patches(
     request: AddRequest, given: Path, entries: list[Entry], published: bool = False
 ) -> Found:
-    """Read every file once, and describe the dataset that they make.
-
-    A published dataset keeps any patch with two labels, so that it stays what others have used.
-    """
+    """Read every file once, and describe the dataset that they make."""
     root = root_of(given)
     names.unify_spelling(entries)
     names.assign_groups(entries, request.group_pattern)
@@ -117,8 +115,7 @@ def _scan(
     request: AddRequest, given: Path, root: Path, entries: list[Entry], published: bool
 ) -> tuple[list[Entry], Shapes, dict[str, str], set[str]]:
     shapes: Shapes = Counter()
-    first: dict[bytes, Entry] = {}
-    copies = defaultdict(list)
+    pixels: list[tuple[Entry, bytes]] = []
     problems, skipped, deep, corrected = [], {}, [], set[str]()
     for entry, seen in zip(entries, look_at_all(root, entries), strict=True):
         if isinstance(seen, str):
@@ -130,27 +127,13 @@ def _scan(
         corrected.update(seen.corrections)
         if seen.depth:
             deep.append((entry, seen.depth))
-        if first.setdefault(seen.pixels, entry) is not entry:
-            copies[seen.pixels].append(entry)
+        pixels.append((entry, seen.pixels))
     check_unreadable(request, str(given), problems, len(entries))
     assign_bits(deep, request.bits)
 
-    sets = ([first[pixels], *others] for pixels, others in copies.items())
-    conflicts = [same for same in sets if len({entry.label for entry in same}) > 1]
-    if conflicts:
-        lines = [
-            " and ".join(f"{e.where} ({label})" for label, e in {e.label: e for e in same}.items())
-            for same in conflicts
-        ]
-        refuse_unless(
-            request.allowed.skip_conflicts or published,
-            f"{given} has {counted(len(lines), 'patch')} with two labels:{bullets(lines)}",
-            "Keep the right label, or leave these patches out with --skip-conflicts.",
-        )
-    if request.allowed.skip_conflicts:
-        for entry in (entry for same in conflicts for entry in same):
-            entry.sha256 = ""
-            skipped[_origin(entry)] = "the same pixels have two labels"
+    for entry, reason in conflicting_copies(request, given, pixels, "patch", published):
+        entry.sha256 = ""
+        skipped[_origin(entry)] = reason
     kept = [entry for entry in entries if entry.sha256]
     if not kept:
         raise UserError(f"No patch of {given} is left. Mend the files listed above.")

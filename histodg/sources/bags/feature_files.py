@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from histodg.dataset import Bag
+from histodg.dataset import Bag, encoder_name
 from histodg.errors import UserError
 from histodg.sources import limits
 from histodg.sources.bags import containers
@@ -22,13 +22,17 @@ SUFFIXES = (".h5", ".hdf5", ".pt", ".pth", ".npy", ".npz")
 """Where one slide has several files, the earlier kind is taken: it is likelier to have places."""
 
 _HDF5, _TORCH = SUFFIXES[:2], SUFFIXES[2:4]
-_TRIDENT_FOLDER = re.compile(r"/[\d.]+x_\d+px_\d+px_overlap/(?:slide_)?features_([^/]+)$")
+_TRIDENT_FOLDER = re.compile(r"/(\d[\d.]*)x_(\d+)px_\d+px_overlap/(?:slide_)?features_([^/]+)$")
+_MICRONS_AT_1X = 10
+"""A pixel's nominal side: 20× is 0.5 µm/px."""
 _DENSE_WIDTH = 64
 """No encoder this wide gives a row of zeros. A few counts a tile may well be."""
 
 
 def is_feature_file(path: str | Path) -> bool:
-    return str(path).lower().endswith(SUFFIXES)
+    name = str(path).lower()
+    # Slideflow keeps the tiles' places in NAME.index.npz, beside the features in NAME.pt.
+    return name.endswith(SUFFIXES) and not name.endswith(".index.npz")
 
 
 def prepare_readers(paths: Iterable[str]) -> None:
@@ -80,9 +84,23 @@ def load_bag(path: Path) -> Bag:
         features, coords = features[original], None if coords is None else coords[original]
     _require_usable(features)
     if folder := _TRIDENT_FOLDER.search(path.absolute().parent.as_posix()):
-        contents.attributes.setdefault("encoder", folder[1])  # which its .pt files do not state
-    encoder = contents.text("encoder") or contents.text("extractor") or None
-    return placed(Bag(features, encoder=encoder), coords, contents, path.parent)
+        # TRIDENT's .pt files state nothing themselves.
+        names = ("target_magnification", "patch_size", "encoder")
+        contents.attributes = dict(zip(names, folder.groups(), strict=True)) | contents.attributes
+    encoder = encoder_name(contents.text("encoder") or contents.text("extractor"))
+    bag = Bag(features, encoder=encoder or None, tile_microns=_tile_microns(contents))
+    return placed(bag, coords, contents, path.parent)
+
+
+def _tile_microns(contents: Contents) -> float | None:
+    """STAMP states a tile's side in µm, and TRIDENT in pixels at a magnification."""
+    if microns := contents.size("tile_size_um"):
+        return microns
+    if contents.text("unit") == "um":
+        return contents.size("tile_size") or None
+    if magnification := contents.size("target_magnification"):
+        return contents.size("patch_size") * _MICRONS_AT_1X / magnification or None
+    return None
 
 
 _COORDINATES_ONLY = (

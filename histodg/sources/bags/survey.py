@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from histodg._util.progress import counted, say
-from histodg.dataset import Bag, DatasetInfo, LabelledSlide, Tiling
+from histodg.dataset import Bag, DatasetInfo, LabelledSlide, Tiling, same_scale
 from histodg.errors import UserError
 from histodg.sources import names
 from histodg.sources.bags.feature_files import load_bag, prepare_readers
 from histodg.sources.bags.slide_names import group_by_slide, name_slides, without_suffix
-from histodg.sources.checks import check_counts, check_groups, check_unreadable, refuse_unless
+from histodg.sources.checks import check_counts, check_groups, check_unreadable
+from histodg.sources.copies import conflicting_copies
 from histodg.sources.entry import Entry, bullets
 from histodg.sources.fingerprint import Source, content_digest, count_groups, tabulate
 from histodg.sources.folders import root_of
@@ -25,12 +26,13 @@ from histodg.sources.request import AddRequest, Found
 from histodg.sources.workers import in_chunks
 
 
-class _Seen(NamedTuple):
+class _BagSummary(NamedTuple):
     sha256: str
     features: str
     """A hash of them alone."""
     width: int
     encoder: str | None
+    tile_microns: float | None
 
 
 def find_bags(request: AddRequest, table: Path, entries: list[Entry]) -> Found:
@@ -49,6 +51,7 @@ def find_bags(request: AddRequest, table: Path, entries: list[Entry]) -> Found:
     check_unreadable(request, str(table), [f"{e.where}: {why}" for e, why in failed], len(entries))
     encoder = _the_one(table, "encoders", [(e, s.encoder) for e, s in read if s.encoder])
     width = _the_one(table, "widths", [(entry, seen.width) for entry, seen in read])
+    tile_microns = _common_scale(table, [(e, s.tile_microns) for e, s in read if s.tile_microns])
     if encoder and (unstated := [entry for entry, seen in read if not seen.encoder]):
         say(
             f"warning: No encoder is stated in {counted(len(unstated), 'file')}, such as "
@@ -56,6 +59,7 @@ def find_bags(request: AddRequest, table: Path, entries: list[Entry]) -> Found:
         )
     entries, conflicts = _without_copies(request, table, [(e, s.features) for e, s in read])
     described = {"kind": "bags", "size": 0, "width": width, "encoder": encoder}
+    described["tile_microns"] = tile_microns
     return _found(request, table, entries, failed + conflicts, described)
 
 
@@ -126,20 +130,20 @@ def _found(
     return Found(source, root_of(table), entries)
 
 
-def _look(root: Path, path: str) -> _Seen | str:
+def _look(root: Path, path: str) -> _BagSummary | str:
     try:
         return _describe(load_bag(root / path))
     except Unreadable as reason:
         return str(reason)
 
 
-def _describe(bag: Bag) -> _Seen:
+def _describe(bag: Bag) -> _BagSummary:
     """By what is stored of it, so that the same bag in another format is the same sample."""
     features = hashlib.sha256(bag.features.data).hexdigest()
     about = [features, bag.features.shape, bag.tile, bag.unit, bag.slide_size]
     places = b"" if bag.coords is None else bag.coords.tobytes()
     sha256 = hashlib.sha256(json.dumps(about).encode() + places).hexdigest()
-    return _Seen(sha256, features, bag.features.shape[1], bag.encoder)
+    return _BagSummary(sha256, features, bag.features.shape[1], bag.encoder, bag.tile_microns)
 
 
 def _checked_bag(listing: Listing, entry: Entry) -> Bag:
@@ -169,10 +173,25 @@ def _the_one(table: Path, what: str, values: list[tuple[Entry, Any]]) -> Any:
     return next(iter(having), None)
 
 
+def _common_scale(table: Path, scales: list[tuple[Entry, float]]) -> float | None:
+    """Returns the side in µm that the files state for their tiles, and refuses two sides."""
+    if not scales:
+        return None
+    first, smallest = min(scales, key=lambda pair: pair[1])
+    last, largest = max(scales, key=lambda pair: pair[1])
+    if not same_scale(smallest, largest):
+        raise UserError(
+            f"{table} lists features of more than one scale: the tiles are {smallest:g} µm wide in "
+            f"{first.where}, and {largest:g} µm in {last.where}. Extract them all at one "
+            "magnification and tile size."
+        )
+    return smallest
+
+
 def _without_copies(
     request: AddRequest, table: Path, hashes: list[tuple[Entry, str]]
 ) -> tuple[list[Entry], list[tuple[Entry, str]]]:
-    """The entries to keep, and those with two labels. `inspect` reports renamed copies."""
+    """Returns the entries to keep, and the conflicting copies that were left out."""
     alike: dict[str, dict[tuple[str, ...], Entry]] = defaultdict(dict)
     repeated = []
     for entry, features in hashes:
@@ -183,32 +202,24 @@ def _without_copies(
     if repeated:
         files = counted(len(repeated), "file")
         say(f"note: Left out {files} of a slide that is listed already, as {repeated[0].where}.")
-    kept: list[Entry] = []
-    conflicts: list[list[Entry]] = []
-    for same in (list(entries.values()) for entries in alike.values()):
-        if len({entry.label for entry in same}) > 1:
-            conflicts.append(same)
-        else:
-            kept += same
-    if conflicts:
-        lines = [" and ".join(f"{e.where} ({e.label})" for e in same[:4]) for same in conflicts]
-        refuse_unless(
-            request.allowed.skip_conflicts,
-            f"{table} has {counted(len(lines), 'bag')} with two labels:{bullets(lines)}",
-            "Keep the right label, or leave these bags out with --skip-conflicts.",
-        )
+    distinct = [(entry, features) for features, same in alike.items() for entry in same.values()]
+    _require_listed_once(table, [entry for entry, _ in distinct])
+    conflicts = conflicting_copies(request, table, distinct, "bag")
+    left_out = {id(entry) for entry, _ in conflicts}
+    kept = [entry for entry, _ in distinct if id(entry) not in left_out]
     if not kept:
         raise UserError(f"No bag of {table} is left. Mend the rows listed above.")
-    _require_listed_once(table, kept)
-    return kept, [(e, "the same features have two labels") for same in conflicts for e in same]
+    return kept, conflicts
 
 
 def _require_listed_once(table: Path, entries: list[Entry]) -> None:
-    """As where two sites both have a slide 17, and only one's file is there."""
-    rows = defaultdict(list)
+    """Refuses a file with two owners, as when two sites have a slide 17 and one file is there."""
+    rows: dict[str, dict[str, str]] = defaultdict(dict)
     for entry in entries:
-        rows[entry.path].append(f"row {entry.row} ({f'{entry.domain} {entry.group}'.strip()})")
-    if lines := [f"{path}: {' and '.join(same[:4])}" for path, same in rows.items() if same[1:]]:
+        owner = f"{entry.domain} {entry.group}".strip()
+        rows[entry.path].setdefault(owner, f"row {entry.row} ({owner})")
+    repeated = {path: list(same.values())[:4] for path, same in rows.items() if len(same) > 1}
+    if lines := [f"{path}: {' and '.join(same)}" for path, same in repeated.items()]:
         raise UserError(
             f"{table} gives {counted(len(lines), 'file')} two domains or patients:{bullets(lines)}"
             "Keep one row a slide. If two slides share a name, put their folders into --column "
