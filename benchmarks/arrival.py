@@ -24,8 +24,8 @@ from histodg.deploy.familiarity import (
     Descriptions,
     Distances,
     DomainSample,
-    Familiar,
     Limit,
+    ShiftDetector,
     appearance,
 )
 from histodg.deploy.fitting.training_data import check_parts
@@ -118,10 +118,10 @@ def on_a_dataset(workspace: Workspace, changes: list[str]) -> Flags:
             training, validation, patients = (places[rows] for rows in split)
             samples[domain] = DomainSample(of(training), of(validation), patients)
         for held_out in domains:
-            familiar, limit = Familiar.fit([samples[d] for d in domains if d != held_out])
+            detector, limit = ShiftDetector.fit([samples[d] for d in domains if d != held_out])
             whole = np.flatnonzero(table["domain"] == held_out)
             for domain, rows in (new | {held_out: whole}).items():
-                distances = pd.Series(familiar.distances(of(rows)))
+                distances = pd.Series(detector.distances(of(rows)))
                 slides = [s.to_numpy() for _, s in distances.groupby(table["group"].values[rows])]
                 flags[domain, domain == held_out].append(flagged(limit, slides))
     return flags

@@ -11,6 +11,7 @@ from small import settings_with, train
 from small_vits import write_vit
 
 from benchmarks.activations import step_bytes
+from histodg._util.memory import advising
 from histodg.algorithms import ALGORITHMS, Learner
 from histodg.algorithms.distributed import World, on_cpu_ranks
 from histodg.algorithms.precision import features_in
@@ -25,7 +26,7 @@ from histodg.models import (
 )
 from histodg.models.timm_models import wrap
 from histodg.training.loop import Trainer
-from histodg.training.memory import advising, embedding_advice, training_advice
+from histodg.training.memory import embedding_advice, training_advice
 
 
 def small(architecture, lora=False, **layout):

@@ -1,32 +1,59 @@
-"""What a saved model says of itself: the JSON beside its weights."""
+"""The model card: the JSON that a saved model holds beside its weights.
 
+A model is handed on, so its card names no patient and no folder of the machine that fitted it.
+"""
+
+import math
+import re
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel
+from pydantic import BaseModel, computed_field, model_validator
 from safetensors import SafetensorError, safe_open
 
 from histodg._util.progress import counted
 from histodg._util.stored import Stored
 from histodg.config import Metric
 from histodg.deploy.familiarity import Limit
+from histodg.deploy.local.calibration_record import Calibration as Calibration
 from histodg.errors import UserError
 from histodg.planning.methods import Method
 from histodg.runs.measures import MEASURES, mean_defined
 from histodg.runs.record import RunSpec, Scores
+from histodg.sources import limits
 
+FORMAT = 4
 NOTICE = "For research only. Not validated for diagnosis or any other clinical use."
 CARD_KEY = "histodg"
+SCALE_TOLERANCE = 0.02
+"""Two scales that differ by less than this share are the same, as 0.499 and 0.5 µm/px are."""
 
 Ensemble = Literal["draws", "trials"]
 
 
 class Member(BaseModel):
-    """One trained network."""
+    """One trained network, and the run that it came from."""
 
     spec: RunSpec
     step: int
     validation: dict[str, Scores]
+    run: str = ""
+    """The run's key. `spec.key` differs from it where the spec has lost a folder's path."""
+
+    @model_validator(mode="after")
+    def _drop_folders_of_the_run(self) -> Self:
+        spec = self.spec
+        self.run = self.run or spec.key
+        backbone = without_folders(spec.protocol.backbone)
+        self.spec = spec.model_copy(
+            update={
+                "method": "+".join(map(without_folders, spec.method.split("+"))),
+                "hparams": without_folders(spec.hparams),
+                "protocol": spec.protocol.model_copy(update={"backbone": backbone}),
+            }
+        )
+        return self
 
 
 class BagInput(BaseModel):
@@ -37,15 +64,11 @@ class BagInput(BaseModel):
     """None where the training files did not name theirs."""
     holds_encoder: bool
 
-
-class Calibration(BaseModel):
-    temperature: float
-    threshold: float | None
-    """The least probability, after the temperature, that is called positive. Only two classes."""
-    sensitivity: float | None
-    """The target that the threshold was set for."""
-    patients: int
-    domains: list[str]
+    def may_come_from(self, encoder: str | None) -> bool:
+        """Tells whether features of that encoder may be the model's. An unnamed one may."""
+        if not (encoder and self.encoder):
+            return True
+        return bool(without_folders(encoder).casefold() == self.encoder.casefold())
 
 
 class HeldOut(BaseModel):
@@ -56,14 +79,15 @@ class HeldOut(BaseModel):
     """By domain, as means over the trials."""
 
 
-class ModelCard(Stored):
-    format: int = 3
-    notice: str = NOTICE
-    spec: RunSpec
-    """The run that validation chose, or an ensemble's first; its `data` has the class names."""
+class ModelCard(Member, Stored):
+    """What a model takes, what it learnt from, and how well it did.
+
+    `spec`, `step`, `validation` and `run` describe the run that validation chose, or an ensemble's
+    first member.
+    """
+
+    format: int = FORMAT
     method: Method
-    step: int
-    validation: dict[str, Scores]
     size: int
     """The side of a patch in pixels."""
     microns: float | None
@@ -72,7 +96,9 @@ class ModelCard(Stored):
     """The side in pixels at which patches were read from slides, before resizing."""
     backbone: str
     blueprint: dict[str, Any] | None
-    """None for a backbone that is registered under its name."""
+    """How to build the backbone. None for one that is registered under its name."""
+    untrained: bool = False
+    """Whether the backbone began with random weights."""
     mean: list[float]
     std: list[float]
     input_size: int | None
@@ -82,7 +108,7 @@ class ModelCard(Stored):
     metric: Metric = "f1"
     """The study's main score."""
     min_tissue: float | None = None
-    """Of a tile, where the dataset was cut from slides."""
+    """The least share of tissue in a tile, where the dataset was cut from slides."""
     bags: BagInput | None = None
     """None for a model of patches."""
     ensemble: Ensemble | None = None
@@ -93,9 +119,22 @@ class ModelCard(Stored):
     calibration: Calibration | None = None
     held_out: HeldOut | None = None
 
+    @model_validator(mode="after")
+    def _drop_folders_of_the_backbone(self) -> Self:
+        self.backbone = without_folders(self.backbone)
+        self.blueprint = without_folders(self.blueprint)
+        self.method = replace(self.method, backbone=without_folders(self.method.backbone))
+        if self.bags:
+            self.bags.encoder = without_folders(self.bags.encoder)
+        # Cards before format 4 lack the field, and `tiny` is the only such built-in backbone.
+        if self.takes_pixels and self.backbone == "tiny" and self.blueprint is None:
+            self.untrained = True
+        return self
+
     @property
     def members(self) -> list[Member]:
-        return [Member(spec=self.spec, step=self.step, validation=self.validation), *self.others]
+        first = Member(spec=self.spec, step=self.step, validation=self.validation, run=self.run)
+        return [first, *self.others]
 
     @property
     def takes_pixels(self) -> bool:
@@ -107,7 +146,57 @@ class ModelCard(Stored):
 
     @property
     def title(self) -> str:
-        return f"{self.spec.method} on {self.spec.dataset}{self._synthetic}"
+        return f"{self.spec.method} on {self._dataset}"
+
+    @property
+    def caveats(self) -> list[str]:
+        """What anyone must know before trusting one of the model's answers."""
+        caveats = []
+        if self.spec.data.synthetic:
+            caveats.append(
+                "This model was trained on synthetic data, so its answers on real tissue mean "
+                "nothing."
+            )
+        if self.untrained:
+            caveats.append(
+                f"Its backbone, {self.backbone}, was untrained: it began with random weights."
+                if caveats
+                else f"This model's backbone, {self.backbone}, was untrained: it began with random "
+                "weights, so expect less than from a pretrained one."
+            )
+        return caveats
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def notice(self) -> str:
+        """The caveats and the terms of use. Every result, page and export carries this text."""
+        return " ".join([*self.caveats, NOTICE])
+
+    def is_same_model(self, other: "ModelCard") -> bool:
+        """Tells whether both have the same checkpoints of the same runs, and one calibration."""
+        ours, theirs = ([(m.run, m.step) for m in card.members] for card in (self, other))
+        return ours == theirs and self.calibration == other.calibration
+
+    def with_scale(self, patch_mpp: float | None) -> Self:
+        """Returns the card with `patch_mpp` as its scale, if it knows none.
+
+        A scale that the model knows always wins, and a `patch_mpp` that contradicts it is refused.
+        """
+        if patch_mpp is None:
+            return self
+        require_scale(patch_mpp)
+        if not self.takes_pixels:
+            raise UserError("This model takes stored features, not pixels. Leave out --patch-mpp.")
+        if self.microns is None:
+            return self.model_copy(update={"microns": patch_mpp * self.size})
+        known = self.microns / self.size
+        if not math.isclose(patch_mpp, known, rel_tol=SCALE_TOLERANCE):
+            raise UserError(
+                f"--patch-mpp is {patch_mpp:g}, but the model knows that its {self.size} px "
+                f"training patches had {known:.3g} µm/px. Leave out --patch-mpp. The scale of "
+                "the input is --mpp."
+            )
+        return self
 
     def mean_validation(self, metric: Metric) -> float | None:
         return mean_defined(
@@ -116,6 +205,7 @@ class ModelCard(Stored):
         )
 
     def summary(self) -> str:
+        """Returns what `fit` prints: what was chosen, and how it validated."""
         value = self.mean_validation(self.metric)
         chosen = f"draw {self.spec.draw}, step {self.step}, validation"
         if self.ensemble:
@@ -130,25 +220,31 @@ class ModelCard(Stored):
         return f"{self.title}: {chosen} {MEASURES[self.metric].title} {_percent(value)}. {advice}"
 
     def facts(self) -> list[tuple[str, str]]:
-        """A short model card, as headings and sentences. It names no patient."""
+        """Returns a short model card for people, as headings and sentences."""
         data = self.spec.data
-        members = f", as an ensemble of {len(self.members)} {self.ensemble}" * bool(self.ensemble)
-        backbone = f" with the backbone {self.backbone}" * self.takes_pixels
-        positive = f"; {data.positive} is positive" * bool(data.positive)
-        domains = ", ".join(self.spec.training_domains)
+        method, classes = self.spec.method, ", ".join(data.classes)
+        if self.takes_pixels:
+            method += f" with the backbone {self.backbone}"
+        if self.ensemble:
+            method += f", as an ensemble of {len(self.members)} {self.ensemble}"
+        if data.positive:
+            classes += f"; {data.positive} is positive"
+        calibration = "None. The answer is the most probable class."
+        if self.calibration:
+            calibration = self.calibration.describe(data.positive)
         return [
-            ("Method", f"{self.spec.method}{backbone}{members}."),
-            ("Training data", f"{self.spec.dataset}{self._synthetic}, from {domains}."),
-            ("Classes", f"{', '.join(data.classes)}{positive}."),
+            ("Method", f"{method}."),
+            ("Training data", f"{self._dataset}, from {', '.join(self.spec.training_domains)}."),
+            ("Classes", f"{classes}."),
             ("Input", self._input()),
             ("Held-out scores", self._held_out()),
-            ("Calibration", self._calibration()),
+            ("Calibration", calibration),
             ("Use", self.notice),
         ]
 
     @property
-    def _synthetic(self) -> str:
-        return " (synthetic)" * self.spec.data.synthetic
+    def _dataset(self) -> str:
+        return f"{self.spec.dataset} (synthetic)" if self.spec.data.synthetic else self.spec.dataset
 
     def _input(self) -> str:
         if self.bags and not self.bags.holds_encoder:
@@ -168,21 +264,6 @@ class ModelCard(Stored):
             f"that domain, over {counted(self.held_out.trials, 'trial')}."
         )
 
-    def _calibration(self) -> str:
-        if (done := self.calibration) is None:
-            return "None. The answer is the most probable class."
-        text = (
-            f"Temperature {done.temperature:.3g}, fitted on {counted(done.patients, 'patient')} "
-            f"of {', '.join(done.domains)}."
-        )
-        if done.threshold is None:
-            return text
-        target = f", for a sensitivity of {done.sensitivity:.1%}" if done.sensitivity else ""
-        positive = self.spec.data.positive
-        return (
-            f"{text} The answer is {positive} from a probability of {done.threshold:.4g}{target}."
-        )
-
 
 def read_card(path: Path | str) -> ModelCard:
     try:
@@ -198,6 +279,33 @@ def is_model(path: Path | str) -> bool:
     except UserError:
         return False
     return True
+
+
+def require_scale(mpp: float) -> None:
+    if not limits.FINEST_MPP <= mpp <= limits.COARSEST_MPP:
+        raise UserError(f"µm/px must be from {limits.FINEST_MPP} to {limits.COARSEST_MPP}.")
+
+
+_OUTSIDE_PATH = re.compile(r"([^/\\]+?:)??((?:[/\\~]|\.\.[/\\]|[A-Za-z]:[/\\]).*)", re.DOTALL)
+"""A path that does not start in the workspace, perhaps after an encoder's name, as in uni:/a.pt."""
+_IN_HUB_CACHE = re.compile(r"models--([^/\\]+?)--([^/\\]+)")
+
+
+def without_folders(value: Any) -> Any:
+    """Cuts each absolute path in a JSON value down to its last name.
+
+    A copy in the Hugging Face cache, whose last name is a commit, becomes OWNER/MODEL.
+    """
+    if isinstance(value, dict):
+        return {name: without_folders(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [without_folders(item) for item in value]
+    if not isinstance(value, str) or not (match := _OUTSIDE_PATH.fullmatch(value)):
+        return value
+    prefix, path = match[1] or "", match[2]
+    if cached := _IN_HUB_CACHE.search(path):
+        return f"{prefix}{cached[1]}/{cached[2]}"
+    return prefix + re.split(r"[/\\]", path.rstrip("/\\"))[-1]
 
 
 def _percent(value: float | None) -> str:

@@ -84,14 +84,14 @@ class DomainSample:
 
 
 @dataclass(frozen=True)
-class Familiar:
+class ShiftDetector:
     """Means and principal axes, from which no training sample can be had back."""
 
     tensors: Mapping[str, Tensor]
     """By `WAY.FIELD`, with a row for each domain."""
 
     @classmethod
-    def fit(cls, domains: Sequence[DomainSample]) -> tuple["Familiar", Limit]:
+    def fit(cls, domains: Sequence[DomainSample]) -> tuple["ShiftDetector", Limit]:
         tensors: dict[str, Tensor] = {}
         for way in domains[0].training:
             fitted = _gaussians([domain.training[way].double() for domain in domains])
@@ -100,10 +100,10 @@ class Familiar:
             fitted["usual"] = torch.stack([values.mean() for values in own])[:, None]
             fitted["deviation"] = deviations.square().mean().sqrt().clamp_min(1e-3)
             tensors |= {f"{way}.{name}": tensor.float() for name, tensor in fitted.items()}
-        familiar = cls(tensors)
-        distances = np.concatenate([familiar.distances(domain.validation) for domain in domains])
+        detector = cls(tensors)
+        distances = np.concatenate([detector.distances(domain.validation) for domain in domains])
         patients = np.concatenate([domain.patients for domain in domains])
-        return familiar, Limit.of(distances, patients, len(domains))
+        return detector, Limit.of(distances, patients, len(domains))
 
     def distances(self, described: Descriptions) -> Distances:
         ways = []
@@ -153,3 +153,6 @@ def _log_distances(fitted: Mapping[str, Tensor], rows: Tensor) -> Tensor:
     along = offsets @ fitted["axes"].double().mT
     squares = (offsets.square().sum(2) - along.square().sum(2)) / fitted["rests"]
     return squares.clamp_min(1e-6).log()
+
+
+Familiar = ShiftDetector

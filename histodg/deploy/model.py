@@ -1,10 +1,12 @@
 """A trained model as one safetensors file, with all that it needs to see samples as in training."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 import PIL.Image
@@ -15,41 +17,51 @@ from torch import Tensor
 
 from histodg._util.gpus import usable_device
 from histodg._util.images import Image, decode, encode
-from histodg._util.outputs import write_output
-from histodg._util.progress import Advance
+from histodg._util.memory import advising
+from histodg._util.outputs import output_lock, require_writable, write_output
+from histodg._util.progress import Advance, say
 from histodg._util.registry import Registry
 from histodg.algorithms import ALGORITHMS
-from histodg.deploy.card import CARD_KEY, is_model, read_card
+from histodg.deploy.card import CARD_KEY, FORMAT, is_model, read_card, require_scale
 from histodg.deploy.card import NOTICE as NOTICE
 from histodg.deploy.card import ModelCard as ModelCard
-from histodg.deploy.familiarity import Descriptions, Distances, Familiar, Judgement, appearance
+from histodg.deploy.familiarity import Descriptions, Distances, Judgement, ShiftDetector, appearance
 from histodg.deploy.networks import Classifier
 from histodg.errors import UserError
 from histodg.models import BACKBONES
 from histodg.models.pooling import POOLINGS
 from histodg.plugins import reload_plugins
-from histodg.sources import limits
 from histodg.sources.images import as_patch, encode_png
 from histodg.stain import STAINS, Normalizer
-from histodg.training.evaluation import GROUP_SIZE
-from histodg.training.memory import FOR_A_SAVED_MODEL, advising
 from histodg.workspace import Workspace
 from histodg.workspace.scaffold import workspace_if_any
 
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+    from histodg.deploy.export.command import Export, Target
+    from histodg.deploy.local.calibration import Calibrated
+    from histodg.deploy.local.commands import Evaluation
+    from histodg.deploy.local.options import ReadingOptions
+
 REFERENCE_KEY = "stain_reference_png"
-FAMILIAR_PREFIX = "training-data.shape."
-SEEN_PREFIX = "training-data.hashes."
+DETECTOR_PREFIX = "training-data.shape."
+HASHES_PREFIX = "training-data.hashes."
+BATCH_SIZE = 64
+MEMORY_ADVICE = (
+    "Free the GPU of other work, or hide it with CUDA_VISIBLE_DEVICES= to use the host's memory."
+)
 
 Floats = NDArray[np.float32]
 
 
 @dataclass(frozen=True)
 class Scored:
-    """A row a sample."""
+    """What a model makes of some samples, with a row for each."""
 
     logits: Floats
     distances: Distances | None
-    """From the training data. None if the model lacks that check."""
+    """How far each lies from the training data. None if the model lacks that check."""
 
     @property
     def probabilities(self) -> Floats:
@@ -59,19 +71,24 @@ class Scored:
 @dataclass(frozen=True)
 class ScoredBag(Scored):
     attention: Floats | None
-    """Of each of the bag's rows, summing to 1. None if the pooling weighs no rows."""
+    """The weight of each of the bag's rows, summing to 1. None if the pooling weighs no rows."""
 
 
 class Model:
+    """A fitted model. It needs no workspace, and its answer for a sample depends on no other."""
+
     def __init__(
         self, card: ModelCard, weights: dict[str, Tensor], reference: Image | None
     ) -> None:
         self.card, self.reference = card, reference
+        self.path: Path | None = None
+        """The file that it was loaded from."""
+        self.workspace: Workspace | None = None
+        """The workspace that it was fitted or loaded in, which may know its training cases."""
         self.device = usable_device()
         weights = dict(weights)
-        self.familiar = Familiar(_take(weights, FAMILIAR_PREFIX))
-        self.seen = _take(weights, SEEN_PREFIX)
-        """Hashes of the patients and samples of `training` and of `calibration`."""
+        self.detector = ShiftDetector(_take(weights, DETECTOR_PREFIX))
+        self.seen: dict[str, Tensor] = {}
         self.classifier = Classifier(card, weights).to(self.device)
         self.normalizer: Normalizer | None = None
         if card.method.normalizer and reference is not None:
@@ -88,51 +105,51 @@ class Model:
         return self.classifier.members[0].uses_test_batches
 
     def predict(self, images: Iterable[Image], advance: Advance = lambda count: None) -> Floats:
-        """A row of class probabilities for each 8-bit RGB image, taken in groups of 64."""
+        """Returns a row of class probabilities for each 8-bit RGB image."""
         return self.score(images, advance).probabilities
 
     def score(self, images: Iterable[Image], advance: Advance = lambda count: None) -> Scored:
-        """As `predict`, with each image's distance from the training data."""
+        """Returns what `predict` does, with each image's distance from the training data."""
         logits, distances = [np.zeros((0, len(self.classes)), np.float32)], [np.zeros(0, "f4")]
         for of_group, described in self.passes(images):
             logits.append(of_group)
             if self.card.limit:
-                distances.append(self.familiar.distances(described))
+                distances.append(self.detector.distances(described))
             advance(len(of_group))
         return Scored(
             np.concatenate(logits), np.concatenate(distances) if self.card.limit else None
         )
 
     def passes(self, images: Iterable[Image]) -> Iterator[tuple[Floats, Descriptions]]:
-        """The logits of each group of images, and what the distances are taken from."""
+        """Yields the logits of each batch of images, and what its distances are taken from."""
         if self.card.bags:
             raise UserError(
                 "This model gives one answer a slide, and cannot score single patches. Give it "
                 + ("slides." if self.card.bags.holds_encoder else "feature files.")
             )
-        for pixels in self._groups(images):
+        for pixels in self.batches(images):
             logits, features = self._pass(pixels)
             yield logits, {"features": features, "appearance": appearance(pixels)}
 
-    @advising("scoring", FOR_A_SAVED_MODEL)
+    @advising("scoring", MEMORY_ADVICE)
     @torch.no_grad()
     def embed(self, images: Iterable[Image], advance: Advance = lambda count: None) -> Floats:
-        """The bag of a slide's tiles."""
+        """Returns the features of a slide's tiles, which are its bag."""
         if not (self.card.bags and self.card.bags.holds_encoder):
             raise UserError(
                 "The model holds no encoder for slides. Give it feature files from the encoder "
                 "that made its training data."
             )
         backbone, rows = self.classifier.backbone, [np.zeros((0, self.card.bags.width), "f4")]
-        for pixels in self._groups(images):
+        for pixels in self.batches(images):
             rows.append(backbone(backbone.prepare(pixels)).float().cpu().numpy())
             advance(len(pixels))
         return np.concatenate(rows)
 
-    @advising("scoring", FOR_A_SAVED_MODEL)
+    @advising("scoring", MEMORY_ADVICE)
     @torch.no_grad()
     def score_bag(self, features: NDArray[np.floating]) -> ScoredBag:
-        """Of one slide's features, which have a row a tile."""
+        """Scores one slide from its features, which have a row for each tile."""
         if self.card.bags is None:
             raise UserError("This model scores patches, not features. Give it patches or slides.")
         if features.ndim != 2 or not len(features) or features.shape[1] != self.card.bags.width:
@@ -143,16 +160,16 @@ class Model:
         logits, attention = self.classifier.of_bag(torch.tensor(features))
         return ScoredBag(
             logits.cpu().numpy(),
-            self.familiar.distances(describe_bag(features)) if self.card.limit else None,
+            self.detector.distances(describe_bag(features)) if self.card.limit else None,
             None if attention is None else attention.cpu().numpy(),
         )
 
     def answers(self, probabilities: NDArray[np.floating]) -> NDArray[np.int64]:
-        """Each row's class: by the calibrated threshold, or else the most probable."""
+        """Returns each row's class: by the calibrated threshold, or else the most probable."""
         return answers_at(self.card.threshold, probabilities, self.card.spec.data.positive_label)
 
     def columns(self, scored: Scored) -> dict[str, Any]:
-        """For a table: `prediction`, `p_CLASS` for each class, and `distance` if it is known."""
+        """Returns a table's columns: `prediction`, each `p_CLASS`, and `distance` if known."""
         probabilities = scored.probabilities
         return {
             "prediction": [self.classes[answer] for answer in self.answers(probabilities)],
@@ -161,22 +178,20 @@ class Model:
         }
 
     def judge(self, distances: Distances | None) -> Judgement | None:
-        """Whether one slide is unlike the training data. None if the model lacks that check."""
+        """Tells whether one slide is unlike the training data, if the model has that check."""
         limit = self.card.limit
         return limit.judge([distances]) if limit and distances is not None else None
 
     def order_for(self, count: int) -> NDArray[np.int64]:
-        """ARM and MTL need each group to be a mix of classes, which files and tiles are not."""
-        if self.uses_test_batches:
-            return np.random.default_rng(0).permutation(count)
         return np.arange(count)
 
     def field_of_view(self, mpp: float, patch_mpp: float | None = None) -> float:
-        """How many pixels of an input at `mpp` µm/px span one training patch."""
-        for scale in (mpp, patch_mpp):
-            if scale is not None and not limits.FINEST_MPP <= scale <= limits.COARSEST_MPP:
-                raise UserError(f"µm/px must be from {limits.FINEST_MPP} to {limits.COARSEST_MPP}.")
-        if not (microns := patch_mpp * self.card.size if patch_mpp else self.card.microns):
+        """Returns how many pixels of an input at `mpp` µm/px span one training patch.
+
+        `patch_mpp` serves a model that does not know its scale, as in `ModelCard.with_scale`.
+        """
+        require_scale(mpp)
+        if not (microns := self.card.with_scale(patch_mpp).microns):
             raise UserError(
                 f"The model does not know the scale of its {self.card.size} px training patches. "
                 "Give their µm/px with --patch-mpp."
@@ -184,30 +199,82 @@ class Model:
         return microns / mpp
 
     def as_stored(self, image: Image) -> Image:
-        """With the loss that encoding gave the training patches, if any."""
+        """Returns the image with the loss that encoding gave the training patches, if any."""
         quality = self.card.jpeg_quality
         return image if quality is None else decode(encode(image, quality))
 
     def tensors(self) -> dict[str, Tensor]:
-        """With its card and its stain reference, they make the same model again."""
+        """Returns the tensors that, with the card and the stain reference, make the model."""
         return {
             **self.classifier.weights(),
-            **{FAMILIAR_PREFIX + name: tensor for name, tensor in self.familiar.tensors.items()},
-            **{SEEN_PREFIX + name: hashes for name, hashes in self.seen.items()},
+            **{DETECTOR_PREFIX + name: tensor for name, tensor in self.detector.tensors.items()},
         }
 
+    def evaluate(
+        self,
+        source: str | Path | DataFrame,
+        *,
+        out: str | Path | None = None,
+        force: bool = False,
+        **options: Unpack[ReadingOptions],
+    ) -> Evaluation:
+        """Score labelled cases, read as `histodg add` reads them. `out` is a folder for the files.
+
+        Overlap with the training data is checked if the model was fitted or loaded in a workspace
+        that knows that data. Otherwise a warning says that it was not.
+        """
+        from histodg.deploy.local.commands import evaluate
+
+        return evaluate(self.workspace, self, source, out=out, force=force, **options)
+
+    def calibrate(
+        self,
+        source: str | Path | DataFrame,
+        *,
+        sensitivity: float | None = None,
+        out: str | Path | None = None,
+        force: bool = False,
+        **options: Unpack[ReadingOptions],
+    ) -> Calibrated:
+        """Fit a temperature and a threshold on labelled local cases. The result holds a new model.
+
+        This one stays as it is. `out` is a file to save the new one in.
+        """
+        from histodg.deploy.local.commands import calibrate
+
+        return calibrate(
+            self.workspace, self, source, out=out, sensitivity=sensitivity, force=force, **options
+        )
+
+    def export(
+        self, *, to: Target, out: str | Path, patch_mpp: float | None = None, force: bool = False
+    ) -> Export:
+        """Write the model as an ONNX file, or as a folder for WSInfer and QuPath."""
+        from histodg.deploy.export.command import export
+
+        return export(self.workspace, self, to=to, out=out, patch_mpp=patch_mpp, force=force)
+
     def save(self, path: Path | str, *, force: bool = False) -> None:
-        """Without `force`, it replaces only a model or another file that histodg wrote."""
+        """Write the model as one file.
+
+        Without `force`, it replaces neither a different model nor a file of your own.
+        """
+        path = Path(path)
         tensors = {name: tensor.cpu().contiguous() for name, tensor in self.tensors().items()}
         if self.reference is not None:
             png = bytearray(encode(self.reference))
             tensors[REFERENCE_KEY] = torch.frombuffer(png, dtype=torch.uint8)
-        # An older model that is calibrated must not open in a release that would ignore that.
-        card = self.card.model_copy(update={"format": ModelCard.model_fields["format"].default})
+        card = self.card.model_copy(update={"format": FORMAT})
         content = save(tensors, {CARD_KEY: card.model_dump_json()})
-        write_output(Path(path), content, force=force or is_model(path))
+        require_writable([path], force=force or is_model(path))
+        # Two commands may finish together, and only one of them may find the place free.
+        with output_lock(path):
+            earlier = read_card(path) if is_model(path) else None
+            if earlier and not force and not earlier.is_same_model(card):
+                raise another_model(path, earlier)
+            write_output(path, content, force=force or earlier is not None)
 
-    @advising("scoring", FOR_A_SAVED_MODEL)
+    @advising("scoring", MEMORY_ADVICE)
     @torch.no_grad()
     def _pass(self, pixels: Tensor) -> tuple[Floats, Tensor]:
         # By a hook, since a rule decides for itself how its backbone is called.
@@ -216,9 +283,12 @@ class Model:
             logits = self.classifier(pixels)
         return logits.cpu().numpy(), features[0]
 
-    def _groups(self, images: Iterable[Image]) -> Iterator[Tensor]:
+    def batches(self, images: Iterable[Image]) -> Iterator[Tensor]:
+        """Yields batches of the images on the device, sized and normalized as in training."""
         prepared = map(self._as_in_training, images)
-        while group := list(islice(prepared, GROUP_SIZE)):
+        # `fit` refuses rules that look at their batch, but earlier releases saved them.
+        size = 1 if self.uses_test_batches else BATCH_SIZE
+        while group := list(islice(prepared, size)):
             yield torch.from_numpy(np.stack(group)).to(self.device)
 
     def _as_in_training(self, image: Image) -> Image:
@@ -233,11 +303,44 @@ class Model:
 
 
 def load_model(path: Path | str, workspace: Workspace | None = None) -> Model:
-    """Needs no download. A plug-in must be installed, or in `workspace` or the current one."""
+    """Open a saved model, with no download. It warns of a synthetic or an untrained one.
+
+    A workspace is optional, and defaults to the one around the current folder. It lends its
+    plug-ins, and lets `evaluate` and `calibrate` check for overlap with the training data.
+    """
+    model = as_model(path, workspace)
+    if model.card.caveats:
+        say(f"warning: {' '.join(model.card.caveats)}")
+    return model
+
+
+def as_model(model: Model | Path | str, workspace: Workspace | None) -> Model:
+    """Loads the model if it is a path. It is for commands, whose results carry the caveats."""
+    if isinstance(model, Model):
+        return model
+    path = Path(model)
     card = read_card(path)
-    weights = load_file(path)
     workspace = workspace or workspace_if_any()
     reload_plugins(workspace)
+    _require_plugins(card, path)
+    weights = load_file(path)
+    _take(weights, HASHES_PREFIX)
+    png = weights.pop(REFERENCE_KEY, None)
+    loaded = Model(card, weights, None if png is None else decode(png.numpy().tobytes()))
+    loaded.path, loaded.workspace = path.absolute(), workspace
+    return loaded
+
+
+def another_model(path: Path, card: ModelCard) -> UserError:
+    """Returns the error for a file whose model, described by `card`, would be lost."""
+    calibrated = ", calibrated" if card.calibration else ""
+    return UserError(
+        f"{path} exists, and is a different model: {card.title}{calibrated}, with the settings and "
+        "data of its time. Name another file with --out, or add --force."
+    )
+
+
+def _require_plugins(card: ModelCard, path: Path) -> None:
     needed: list[tuple[Registry[Any], str | None]] = [
         (ALGORITHMS, card.method.rule),
         (STAINS, card.method.normalizer),
@@ -250,8 +353,6 @@ def load_model(path: Path | str, workspace: Workspace | None = None) -> Model:
                 f"{path} needs the {registry.kind} {name}, from a plug-in. Install it, or run from "
                 "the workspace that has it (in Python, pass that workspace)."
             )
-    png = weights.pop(REFERENCE_KEY, None)
-    return Model(card, weights, None if png is None else decode(png.numpy().tobytes()))
 
 
 def describe_bag(features: NDArray[np.floating]) -> Descriptions:

@@ -6,9 +6,9 @@ from pathlib import Path
 from histodg._util.outputs import require_writable
 from histodg._util.yaml_text import apply_changes, read_yaml
 from histodg.config import Settings, load_settings, parse_settings
-from histodg.deploy.card import ModelCard, read_card
+from histodg.deploy.card import is_model, read_card
 from histodg.deploy.fitting.final_runs import final_settings, fit, require_savable
-from histodg.deploy.model import Model
+from histodg.deploy.model import Model, another_model
 from histodg.errors import UserError
 from histodg.planning.methods import Method
 from histodg.planning.specs import ResolvedMethod, runs_of
@@ -32,8 +32,8 @@ def fit_model(
     """
     file, earlier = None if out is None else Path(out), None
     if file:
-        require_writable([file], force=force)
-        earlier = read_card(file) if file.exists() and not force else None
+        require_writable([file], force=force or is_model(file))
+        earlier = read_card(file) if is_model(file) and not force else None
     reload_plugins(workspace)
     changes = settings or {}
     if changes.get("train.backbone") == "tiny" and (parsed := Method.parse(method)).recipe:
@@ -43,20 +43,15 @@ def fit_model(
     require_dataset(workspace, chosen.dataset)
     resolved = ResolvedMethod.of(method, chosen, workspace)  # refuses a wrong name before packing
     require_savable(resolved)
-    if earlier and (
-        (earlier.spec.dataset, earlier.method) != (chosen.dataset, resolved.method)
-        or earlier.calibration
-    ):
-        raise _another_model(file, earlier)
+    if file and earlier and (earlier.spec.dataset != chosen.dataset or earlier.calibration):
+        raise another_model(file, earlier)
     description = current_index(workspace, chosen.dataset).description
-    if earlier:
+    # `save` would refuse it too, but only after the training.
+    if file and earlier:
         runs = runs_of(resolved, description, chosen, [[]])
-        if earlier.spec.key not in {run.key for run in runs}:
-            raise _another_model(file, earlier)
+        if earlier.run not in {run.key for run in runs}:
+            raise another_model(file, earlier)
     model = fit(method, chosen, workspace)
-    # More draws can choose another run. They are stored, so --force then trains nothing.
-    if earlier and _checkpoints(earlier) != _checkpoints(model.card):
-        raise _another_model(file, earlier)
     if file:
         model.save(file, force=force)
     return model
@@ -73,14 +68,3 @@ def _settings(workspace: Workspace, changes: Mapping[str, object]) -> Settings:
             "one fit cannot change them. Set them in params.yaml."
         )
     return chosen
-
-
-def _checkpoints(card: ModelCard) -> list[tuple[str, int]]:
-    return [(member.spec.key, member.step) for member in card.members]
-
-
-def _another_model(file: Path | None, card: ModelCard) -> UserError:
-    return UserError(
-        f"{file} exists, and is a different model: {card.spec.method} on {card.spec.dataset}, with "
-        "the settings and data of its time. Name another file with --out, or add --force."
-    )

@@ -11,7 +11,7 @@ from histodg.dataset import DatasetInfo
 from histodg.deploy.card import BagInput, Member, ModelCard
 from histodg.deploy.fitting.held_out import held_out_scores
 from histodg.deploy.fitting.precedent import unlike_the_runs
-from histodg.deploy.fitting.training_data import remember
+from histodg.deploy.fitting.training_data import learn_checks
 from histodg.deploy.model import Model
 from histodg.deploy.networks import FROZEN_PREFIX, member_prefix
 from histodg.errors import UserError
@@ -81,7 +81,8 @@ def fit(method: str, settings: Settings | None = None, workspace: Workspace | No
         weights |= backbone.state_dict(prefix=FROZEN_PREFIX)
     normalization = resolved.normalization
     model = Model(card, weights, read_reference(normalization.reference) if normalization else None)
-    remember(model, resolved, settings, workspace)
+    model.workspace = workspace
+    learn_checks(model, chosen[0][0].spec, resolved, settings, workspace)
     return model
 
 
@@ -113,10 +114,11 @@ def require_savable(resolved: ResolvedMethod) -> None:
             "samples of a site at once, and a model answers for each as it comes. Fit the method "
             f"without {part}, and use `histodg calibrate` at the new site."
         )
-    if resolved.kind != "patches" and method.uses_test_batches:
+    if method.uses_test_batches:
         raise UserError(
-            f"{method.name} cannot be saved as a slide-level model: its answer depends on the "
-            "other slides of a batch, and a model scores each slide alone. Fit another method."
+            f"{method.name} cannot be saved as a model: {method.rule} takes its context from the "
+            "other samples of a batch, so a file's answer would change with the files beside it. "
+            "Fit another method, and use `histodg calibrate` at the new site."
         )
 
 

@@ -1,125 +1,122 @@
-"""What a fitted model remembers of its training data: its shape, and hashes."""
+"""Going over a fitted model's training data, for its checks of shift and of overlap."""
 
 from collections.abc import Callable, Iterator
 from contextlib import closing
-from dataclasses import dataclass, replace
-from typing import Any, Generic, TypeVar
+from dataclasses import replace
+from itertools import islice
 
 import numpy as np
 import pandas as pd
 import torch
-from numpy.typing import NDArray
+from torch import Tensor
 
-from histodg._util.images import Image
 from histodg._util.parallel import available_cores
 from histodg._util.progress import progress, say
 from histodg.config import Settings
-from histodg.deploy import seen
-from histodg.deploy.familiarity import Descriptions, DomainSample, Familiar
+from histodg.deploy.familiarity import Descriptions, DomainSample, ShiftDetector, appearance
 from histodg.deploy.model import Model, describe_bag
+from histodg.deploy.overlap import as_they_arrive, record_training
 from histodg.errors import UserError
 from histodg.planning.specs import ResolvedMethod
+from histodg.runs.features import find_features
 from histodg.runs.record import RunSpec
 from histodg.shards.bags import BagReader
 from histodg.shards.index import Index, Location, read_index
 from histodg.shards.reader import Reader, Rows
 from histodg.shards.streaming import open_or_stream
+from histodg.training.frozen.files import read_features
 from histodg.training.machine_use import MachineUse
 from histodg.training.slides.bags import SlideBags
 from histodg.training.splits import split_of
 from histodg.workspace import Workspace
 
 SAMPLES_PER_PART = 512
-"""Of a domain's training part and of its validation part, to learn the check from."""
-
-Sample = TypeVar("Sample")
+"""The most samples of a domain's training part, and of its validation part, that are described."""
 
 
-@dataclass(frozen=True)
-class Samples(Generic[Sample]):
-    """The patches or the bags of a dataset's index, before any stain treatment."""
-
-    table: pd.DataFrame
-    stored: Reader
-    read: Callable[[int], Sample]
-    hash_of: Callable[[Sample], int]
-    describe: Callable[[Iterator[Sample]], Iterator[Descriptions]]
-
-    def each(self, rows: Rows) -> Iterator[Sample]:
-        """Shard by shard, so that those which are streamed come in time."""
-        jobs = np.split(rows, 1 + np.flatnonzero(np.diff(self.stored.places[rows, 0])))
-        with closing(self.stored.schedule(jobs, ahead=1)) as ready:
-            for job, _ in zip(jobs, ready, strict=False):
-                yield from map(self.read, job.tolist())
-
-
-def remember(
-    model: Model, resolved: ResolvedMethod, settings: Settings, workspace: Workspace
+def learn_checks(
+    model: Model, spec: RunSpec, resolved: ResolvedMethod, settings: Settings, workspace: Workspace
 ) -> None:
-    """Give the model its check, and the hashes of all that trained or validated it."""
-    index = read_index(Location.of(workspace, settings.dataset))
-    used = index.patches[index.patches["domain"].isin(model.card.spec.used_domains)]
-    hashes = map(seen.patient_hashes, used["group"], used["origin"])
-    model.seen["training.patients"] = seen.as_tensor(h for each in hashes for h in each)
+    """Gives the model its shift detector, and notes its training cases in the workspace."""
+    index = read_index(Location.of(workspace, spec.dataset))
     try:
         if resolved.kind == "slides":
             use = MachineUse.of(settings.train, model.device, available_cores())
-            bags = SlideBags(resolved, settings, workspace, model.device, use).open(model.card.spec)
+            bags = SlideBags(resolved, settings, workspace, model.device, use).open(spec)
             plain = bags.index.patches.iloc[bags.rows[0][bags.rows[0] >= 0]]
             index = replace(bags.index, patches=plain.reset_index(drop=True))
         stored = open_or_stream(index, workspace, settings.stream)
     except UserError as error:  # runs that are stored needed no shards
         say(
             f"warning: {error} Without it, the model cannot tell whether an input is unlike its "
-            "training data, or repeats its samples."
+            "training data."
         )
         return
     with closing(stored):
-        samples = _bags(index, stored) if model.card.bags else _patches(model, index, stored)
-        _remember_samples(model, samples)
+        features = _stored_features(spec, resolved, index, workspace)
+        _fit_detector(model, spec, index, stored, features)
+        record_training(model.card, index, stored, workspace)
 
 
-def _patches(model: Model, index: Index, stored: Reader) -> Samples[Image]:
-    def describe(images: Iterator[Image]) -> Iterator[Descriptions]:
-        return (described for _, described in model.passes(images))
+def _stored_features(
+    spec: RunSpec, resolved: ResolvedMethod, index: Index, workspace: Workspace
+) -> Callable[[int], Tensor] | None:
+    """Looks up the features that a frozen run read for a row, so that no patch is embedded twice.
 
-    return Samples(index.patches, stored, stored.image, seen.patch_hash, describe)
+    None if the backbone was fine-tuned, or if this clone lacks the features.
+    """
+    if resolved.kind != "patches" or not spec.protocol.frozen:
+        return None
+    by_domain = {}
+    for part in resolved.feature_parts(spec):
+        if part.view == 0 and part.domain in spec.training_domains:
+            copies = map(read_features, find_features(workspace, part.name))
+            if (features := next((copy for copy in copies if copy is not None), None)) is None:
+                return None
+            by_domain[part.domain] = features
+    domains = index.patches["domain"].to_numpy()
+    places = index.patches.groupby("domain").cumcount().to_numpy()
+    return lambda row: by_domain[domains[row]][places[row]]
 
 
-def _bags(index: Index, stored: Reader) -> Samples[NDArray[np.floating]]:
-    reader = BagReader(index, stored)
-    return Samples(
-        index.patches,
-        stored,
-        lambda row: reader.read(row).features,
-        seen.bag_hash,
-        lambda bags: map(describe_bag, bags),
-    )
+def _fit_detector(
+    model: Model,
+    spec: RunSpec,
+    index: Index,
+    stored: Reader,
+    features_of: Callable[[int], Tensor] | None,
+) -> None:
+    parts = [check_parts(spec, index.patches, domain) for domain in spec.training_domains]
+    total = sum(len(training) + len(validation) for training, validation, _ in parts)
 
+    def batches(rows: Rows) -> Iterator[Descriptions]:
+        arriving = as_they_arrive(stored, rows)
+        if model.card.bags:
+            reader = BagReader(index, stored)
+            yield from (describe_bag(reader.read(row).features) for row in arriving)
+        elif features_of is None:
+            yield from (described for _, described in model.passes(map(stored.image, arriving)))
+        else:
+            features = map(features_of, rows.tolist())
+            for pixels in model.batches(map(stored.image, arriving)):
+                own = torch.stack(list(islice(features, len(pixels)))).float()
+                yield {"features": own, "appearance": appearance(pixels)}
 
-def _remember_samples(model: Model, samples: Samples[Any]) -> None:
-    spec, table = model.card.spec, samples.table
-    used = np.flatnonzero(table["domain"].isin(spec.used_domains))
-    parts = [check_parts(spec, table, domain) for domain in spec.training_domains]
-    total = len(used) + sum(len(training) + len(validation) for training, validation, _ in parts)
     with progress("Describing the training data", total) as advance:
 
-        def counting(rows: Rows) -> Iterator[Any]:
-            for sample in samples.each(rows):
-                yield sample
-                advance(1)
-
         def described(rows: Rows) -> Descriptions:
-            groups = list(samples.describe(counting(rows)))
-            return {way: torch.cat([group[way].cpu() for group in groups]) for way in groups[0]}
+            done = []
+            for batch in batches(rows):
+                done.append(batch)
+                advance(len(batch["features"]))
+            return {way: torch.cat([batch[way].cpu() for batch in done]) for way in done[0]}
 
         domains = [DomainSample(described(t), described(v), patients) for t, v, patients in parts]
-        model.seen["training.samples"] = seen.as_tensor(map(samples.hash_of, counting(used)))
-    model.familiar, model.card.limit = Familiar.fit(domains)
+    model.detector, model.card.limit = ShiftDetector.fit(domains)
 
 
 def check_parts(spec: RunSpec, table: pd.DataFrame, domain: str) -> tuple[Rows, Rows, Rows]:
-    """Some of the run's training rows, some of its validation rows, and the latter's patients."""
+    """Picks some training rows and some validation rows, and numbers the latter's patients."""
     rows = np.flatnonzero(table["domain"] == domain)
     split, groups = split_of(spec, domain, table.iloc[rows]), table["group"].to_numpy(str)[rows]
     training, validation = (
