@@ -1,7 +1,8 @@
-"""The git command line."""
+"""The git command line, and what git may see of a workspace."""
 
 import errno
 import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -32,3 +33,43 @@ def ensure_identity(folder: Path, like: Path | None = None) -> None:
     name, _, address = identity.partition(">")[0].partition(" <")
     git(folder, "config", "user.name", name)
     git(folder, "config", "user.email", address)
+
+
+def is_workspace(folder: Path) -> bool:
+    return (folder / "params.yaml").is_file() and (folder / "data" / "dvc.yaml").is_file()
+
+
+def workspace_root(folder: Path) -> Path | None:
+    """Returns the histodg workspace that a folder is, or lies in."""
+    folder = folder.resolve()
+    return next(filter(is_workspace, (folder, *folder.parents)), None)
+
+
+def keep_out_of_git(path: Path) -> None:
+    """Hides a file or folder in a workspace from `git add --all`. Elsewhere it does nothing.
+
+    The pattern goes into .git/info/exclude. It is never committed, so a name may be a patient's.
+    """
+    if (root := workspace_root(path.parent)) is None:
+        return
+    try:
+        top, exclude = git(
+            root, "rev-parse", "--show-toplevel", "--git-path", "info/exclude"
+        ).splitlines()
+    except UserError:  # a copy of a workspace without its repository
+        return
+    ignore(root / exclude, (path.parent.resolve() / path.name).relative_to(top))
+
+
+def ignore(ignore_file: Path, relative: Path) -> None:
+    """Adds the pattern for exactly this path to one of git's ignore files, unless it is there."""
+    escaped = re.sub(r"([][*?\\]| $)", r"\\\1", relative.as_posix())
+    pattern = os.fsencode("/" + re.sub(r"[\r\n]", "?", escaped))
+    ignore_file.parent.mkdir(parents=True, exist_ok=True)
+    # Appending lets several commands add their lines at once.
+    with ignore_file.open("a+b") as file:
+        file.seek(0)
+        held = file.read()
+        if pattern not in held.splitlines():
+            start = b"\n" if held and not held.endswith(b"\n") else b""
+            file.write(start + pattern + b"\n")

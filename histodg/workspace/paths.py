@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from histodg._util.git import is_workspace, workspace_root
 from histodg.errors import UserError
 
 ORIGINAL = "original"
@@ -23,7 +24,7 @@ class Workspace:
 
     @classmethod
     def open(cls, root: Path) -> "Workspace":
-        if not _is_workspace(root):
+        if not is_workspace(root):
             raise UserError(
                 f"{root} is not a histodg workspace: it lacks params.yaml or data/dvc.yaml. "
                 "`Study.create` and `histodg init` make one."
@@ -34,12 +35,11 @@ class Workspace:
     def find(cls) -> "Workspace":
         """The workspace around the current folder."""
         here = Path.cwd().resolve()
-        for folder in (here, *here.parents):
-            if _is_workspace(folder):
-                return cls(folder, Path(os.environ.get("DVC_ROOT", folder)).resolve())
-        raise UserError(
-            f"{here} is not in a histodg workspace. Change to one, or run `histodg init DIR`."
-        )
+        if (root := workspace_root(here)) is None:
+            raise UserError(
+                f"{here} is not in a histodg workspace. Change to one, or run `histodg init DIR`."
+            )
+        return cls(root, Path(os.environ.get("DVC_ROOT", root)).resolve())
 
     @property
     def params(self) -> Path:
@@ -76,7 +76,3 @@ class Workspace:
 
     def index(self, dataset: str, variant: str = ORIGINAL) -> Path:
         return self.root / "data" / "index" / dataset / variant
-
-
-def _is_workspace(folder: Path) -> bool:
-    return (folder / "params.yaml").is_file() and (folder / "data" / "dvc.yaml").is_file()

@@ -18,7 +18,7 @@ PATIENCE_SECONDS = 20.0
 
 
 def address(md5: str) -> str:
-    """Relative to the root of a DVC cache or remote."""
+    """Returns an object's path below the root of a DVC cache or remote."""
     return f"files/md5/{md5[:2]}/{md5[2:]}"
 
 

@@ -87,3 +87,17 @@ def require_current_pipeline(workspace: Workspace, feature: str, *files: str) ->
             f"{feature} needs a newer {', '.join(old)} than this workspace has. Run "
             "`histodg upgrade`, which keeps your edits, shards and runs."
         )
+
+
+def require_upgraded(workspace: Workspace) -> None:
+    """Refuses a workspace whose pipeline files come from another release."""
+    path = workspace.root / EDITIONS_FILE
+    held = Editions.read(path).files if path.is_file() else {}
+    for name, text in template_files(PIPELINE_FILES).items():
+        own = workspace.root / name
+        if held.get(name) == digest(text) or (own.is_file() and own.read_bytes() == text.encode()):
+            continue
+        raise UserError(
+            f"The pipeline in {workspace.main} comes from another release of histodg. Run "
+            "`histodg upgrade` there. It keeps your edits, and nothing is packed or trained again."
+        )
