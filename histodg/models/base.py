@@ -112,6 +112,8 @@ class BackboneSource:
     pretrained_on_tcga: bool = False
     lora: bool = False
     """Whether a run trains adapters in place of the weights that `build` gives."""
+    version_without_options: str | None = None
+    """That of the network and its weights alone, where options have entered `version`."""
 
 
 BACKBONES: Registry[BackboneSource] = Registry("backbone")

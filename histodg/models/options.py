@@ -43,6 +43,7 @@ def with_options(
         version=digest([source.version, chosen]),
         hyperparameters={**source.hyperparameters, **(LORA_SPACE if lora else {})},
         lora=lora,
+        version_without_options=source.version,
     )
 
 

@@ -81,6 +81,6 @@ class SlideBags:
         if damaged := [shard for shard in shards if shard.damaged]:
             warnings.append(
                 f"Left out {counted(sum(shard.damaged for shard in damaged), 'unreadable tile')} "
-                f"of {counted(len(damaged), 'slide')}, such as {damaged[0].row['origin']}."
+                f"of {counted(len(damaged), 'slide')}."
             )
         return warnings
