@@ -42,8 +42,19 @@ def _is_image(kind: Any) -> bool:
 
 
 def image_columns(path: Path) -> list[str]:
+    """Returns the columns that embed images. Without any, the file is a manifest."""
     with _opened(path) as file:
-        return [field.name for field in file.schema_arrow if _is_image(field.type)]
+        images = [field.name for field in file.schema_arrow if _is_image(field.type)]
+        return [name for name in images if not _has_only_paths(file.metadata, name)]
+
+
+def _has_only_paths(metadata: Any, name: str) -> bool:
+    """Hugging Face leaves an image's bytes null if it was not asked to embed the file."""
+    groups = map(metadata.row_group, range(metadata.num_row_groups))
+    chunks = [group.column(n) for group in groups for n in range(group.num_columns)]
+    own = [chunk.statistics for chunk in chunks if chunk.path_in_schema == f"{name}.bytes"]
+    nulls = sum(counts.null_count for counts in own if counts and counts.has_null_count)
+    return bool(own) and nulls == metadata.num_rows
 
 
 def rows(path: Path) -> Rows:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from tifffile import COMPRESSION
+from tifffile import COMPRESSION, EXTRASAMPLE
 
 from histodg.sources import limits
 from histodg.sources.images import Unreadable, open_image, read_file
@@ -52,6 +52,11 @@ def _tiff_blocks(path: Path) -> Iterator[Block]:
             raise Unreadable("the mask has several planes; save one, with a value for each class")
         if page.tags.valueof("Orientation", 1) != 1:
             raise Unreadable("the mask's orientation is not 1; save it upright")
+        if EXTRASAMPLE.UNSPECIFIED in page.extrasamples:
+            raise Unreadable(
+                f"the mask has {page.samplesperpixel} channels that are no colours, such as one "
+                "for each class; save one channel, with a value for each class"
+            )
         planar = page.shaped[0] > 1
         shape = page.shaped[2:4] if planar else page.chunks
         if shape[0] * shape[1] > limits.REGION_PIXELS:
