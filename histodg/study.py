@@ -48,7 +48,7 @@ class Study:
 
     @classmethod
     def find(cls) -> Self:
-        """The study around the current folder."""
+        """Open the study around the current folder."""
         study = cls((workspace := Workspace.find()).root)
         study.workspace = workspace
         return study
@@ -66,12 +66,12 @@ class Study:
         """
         from histodg.sources.add import add_dataset
 
-        return add_dataset(self.workspace, name, source, **options)
+        return add_dataset(self._upgraded(), name, source, **options)
 
     def inspect(
         self, name: str, *, output: str | Path | None = None, samples: int = 6, force: bool = False
     ) -> str:
-        """A dataset's counts, and what would make its benchmark mislead. Draws a contact sheet.
+        """Describe a dataset and what would make its benchmark mislead, and draw a contact sheet.
 
         It warns of imbalance where one class of a domain has three times the patches of another,
         and of confounding where knowing the slide removes 90% of the errors of a constant guess.
@@ -91,7 +91,7 @@ class Study:
         out: str | Path | None = None,
         force: bool = False,
     ) -> tuple[Diagnosis, list[Path]]:
-        """The shifts between a dataset's domains, a row for each encoder, and their files.
+        """Measure the shifts between a dataset's domains. It returns them, and the files written.
 
         Without a `backbone`, the features are colour, texture and the shape of nuclei, of `patches`
         patches from each class and domain. A slide is described by the mean of its bag.
@@ -99,7 +99,7 @@ class Study:
         from histodg.diagnosis.command import diagnose_dataset
 
         return diagnose_dataset(
-            self.workspace, name, backbone=backbone, patches=patches, out=out, force=force
+            self._upgraded(), name, backbone=backbone, patches=patches, out=out, force=force
         )
 
     def plan(
@@ -110,7 +110,7 @@ class Study:
         screen: bool = False,
         **options: Unpack[SweepOptions],
     ) -> str:
-        """What `sweep` would train. `estimate` times a few steps of each experiment."""
+        """Describe what `sweep` would train. `estimate` times a few steps of each experiment."""
         from histodg.sweep.preview import describe_plan
         from histodg.sweep.request import request_of
 
@@ -141,10 +141,10 @@ class Study:
         return run_sweep(self.workspace, request, workers, screen, queue, slurm)
 
     def status(self, *, every_sweep: bool = False) -> Status:
-        """The runs of the latest sweep, and the experiments in DVC's queue."""
+        """List the runs of the latest sweep, and the experiments in DVC's queue."""
         from histodg.sweep.status import read_status
 
-        return read_status(self.workspace, every_sweep)
+        return read_status(self._upgraded(), every_sweep)
 
     def report(
         self,
@@ -154,12 +154,12 @@ class Study:
         force: bool = False,
         **options: Unpack[ReportOptions],
     ) -> Report:
-        """The scores and the verdict of the finished runs. `out` is a folder for its files."""
+        """Score the finished runs, and give a verdict. `out` is a folder for its files."""
         from histodg.sweep.gather import gather_runs
         from histodg.sweep.reporting import make_report
 
         # Without importing plug-ins, and so torch, where a plain report needs neither.
-        workspace = self._with_plugins() if options.get("current") else self.workspace
+        workspace = self._with_plugins() if options.get("current") else self._upgraded()
         report = make_report(workspace, gather_runs(workspace), **options)
         if out is not None:
             report.save(out, figures=figures, force=force)
@@ -169,14 +169,20 @@ class Study:
         self,
         method: str,
         *,
+        dataset: str | None = None,
         settings: Mapping[str, object] | None = None,
         out: str | Path | None = None,
         force: bool = False,
     ) -> Model:
-        """Train one method on all training domains. `out` is a file to save the model in."""
+        """Train one method on all training domains of a dataset, by default the workspace's.
+
+        `settings` change those of params.yaml, by dotted name. `out` is a file for the model.
+        """
         from histodg.deploy.fitting.command import fit_model
 
-        return fit_model(self.workspace, method, settings=settings, out=out, force=force)
+        return fit_model(
+            self._upgraded(), method, dataset=dataset, settings=settings, out=out, force=force
+        )
 
     def predict(
         self,
@@ -229,7 +235,7 @@ class Study:
         force: bool = False,
         **options: Unpack[ReadingOptions],
     ) -> Calibrated:
-        """A new model, with its temperature and threshold fitted on labelled local cases."""
+        """Fit a temperature and a threshold on labelled local cases, as a new model."""
         from histodg.deploy.local.commands import calibrate
 
         return calibrate(
@@ -263,7 +269,7 @@ class Study:
         variant: str = ORIGINAL,
         transform: Callable[[Any], Any] | None = None,
     ) -> WebDataset:
-        """The (image, label) pairs of one domain, several or all, for your own training loop.
+        """Stream the (image, label) pairs of some domains or all, for your own training loop.
 
         Shards that are not here are streamed from the remote. Under DDP each rank gets an equal
         share, so fewer samples than there are ranks may be left out.
@@ -292,7 +298,7 @@ class Study:
         return examine(self.workspace, timeout=timeout)
 
     def algorithms(self, name: str | None = None) -> str:
-        """The methods, the plug-ins' too, with their papers and hyper-parameters."""
+        """List the methods, the plug-ins' too, with their papers and hyper-parameters."""
         from histodg.planning.listing import list_algorithms
 
         return list_algorithms(self.workspace, name)
@@ -308,9 +314,16 @@ class Study:
 
         return check_algorithm(self.workspace, name)
 
+    def _upgraded(self) -> Workspace:
+        """Returns the workspace, unless its pipeline is that of another release."""
+        from histodg.workspace.template import require_upgraded
+
+        require_upgraded(self.workspace)
+        return self.workspace
+
     def _with_plugins(self) -> Workspace:
-        """A notebook may have edited them, or worked in another study, since the last call."""
+        """Loads the plug-ins again, as a notebook may have edited them or used another study."""
         from histodg.plugins import reload_plugins
 
-        reload_plugins(self.workspace)
+        reload_plugins(self._upgraded())
         return self.workspace

@@ -17,6 +17,7 @@ from safetensors.torch import load_file, save_file
 from small import settings_with, train, with_own_store
 from typer.testing import CliRunner
 
+from histodg import Study
 from histodg.cli import app
 from histodg.deploy import Model, fit, load_model, predict_folder, predict_slide
 from histodg.deploy.fitting.command import fit_model
@@ -27,8 +28,8 @@ from histodg.runs.record import RunRecord
 from histodg.runs.store import StoredRun
 from histodg.shards.index import Location, read_index
 from histodg.shards.reader import open_reader
+from histodg.shards.splits import split_domain
 from histodg.sources.slides import slide
-from histodg.training.splits import split_domain
 
 
 @pytest.fixture(scope="module")
@@ -84,8 +85,7 @@ def local_vit(folder):
     ("method", "backbone"),
     [
         ("CORAL+Macenko+SWAD", None),
-        ("MTL", None),
-        pytest.param("ARM", local_resnet, marks=pytest.mark.slow),
+        pytest.param("SagNet", local_resnet, marks=pytest.mark.slow),
         pytest.param("ERM", local_timm_vit, marks=pytest.mark.slow),
         pytest.param("StainAug", local_vit, marks=pytest.mark.slow),
     ],
@@ -272,6 +272,7 @@ def test_too_many_tiles_are_refused_before_a_pixel_is_read(model_file, tmp_path,
 @pytest.mark.slow
 def test_fit_replaces_only_the_same_model(tmp_path, monkeypatch):
     study, out = released_workspace(tmp_path), tmp_path / "new.safetensors"
+    Study(study.root).upgrade()
     for _ in range(2):
         fit_model(study, "ERM", settings={"train.steps": 2}, out=out)
     saved = out.read_bytes()
@@ -319,8 +320,8 @@ def test_the_card_has_the_held_out_scores_of_whole_trials(packed):
     assert fit("ERM", settings_with(hparams={"lr": 0.1}), packed).card.held_out is None
 
 
-@pytest.mark.parametrize("part", ["T3A", "ComBat"])
-def test_a_method_that_adapts_to_a_site_is_refused_before_training(packed, part):
-    with pytest.raises(UserError, match=f"cannot be saved as a model: {part} adapts"):
-        fit(f"ERM+{part}", settings_with(train={"frozen": True}), packed)
+@pytest.mark.parametrize("method", ["ERM+T3A", "ERM+ComBat", "MTL", "ARM"])
+def test_a_method_that_adapts_to_a_site_is_refused_before_training(packed, method):
+    with pytest.raises(UserError, match="cannot be saved as a model"):
+        fit(method, settings_with(train={"frozen": method != "ARM"}), packed)
     assert not list(packed.local.glob("runs/*"))

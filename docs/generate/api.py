@@ -9,23 +9,28 @@ from functools import cached_property
 
 import histodg
 from docs.generate.text import attributes, own_doc
+from histodg import (
+    AddOptions,
+    Calibrated,
+    Evaluation,
+    Export,
+    Model,
+    ModelCard,
+    Prediction,
+    ReadingOptions,
+    Report,
+    ReportOptions,
+    SlidePrediction,
+    SweepOptions,
+)
 from histodg.algorithms import Adam, Algorithm, Outputs, sample_losses
 from histodg.algorithms.randomness import RandomSource
 from histodg.config import load_settings
-from histodg.deploy import Model, SlidePrediction, fit, predict_folder, predict_slide
-from histodg.deploy.export.command import Export
-from histodg.deploy.local.calibration import Calibrated
-from histodg.deploy.local.commands import Evaluation
-from histodg.deploy.local.options import ReadingOptions
-from histodg.deploy.prediction.command import Prediction
+from histodg.deploy import fit, predict_folder, predict_slide
 from histodg.hyperparameters import Hyperparameter
 from histodg.models import Backbone
 from histodg.models.pooling import Pooled, Pooling
-from histodg.render.report import Report
-from histodg.sources.options import AddOptions
 from histodg.stain import Augmenter, Normalizer
-from histodg.sweep.options import SweepOptions
-from histodg.sweep.reporting import ReportOptions
 
 Component = Callable[..., object]
 
@@ -34,7 +39,7 @@ SECTIONS: dict[str, tuple[Component, ...]] = {
     "Options": (AddOptions, SweepOptions, ReportOptions, ReadingOptions),
     "Results": (Report, Prediction, Evaluation, Calibrated, Export),
     "Models": (
-        *(histodg.load_model, Model, predict_folder, predict_slide, SlidePrediction),
+        *(histodg.load_model, Model, ModelCard, predict_folder, predict_slide, SlidePrediction),
         *(fit, load_settings),
     ),
     "Plug-ins": (
@@ -45,13 +50,25 @@ SECTIONS: dict[str, tuple[Component, ...]] = {
 }
 SHOWN: dict[Component, tuple[str, ...]] = {
     Report: ("verdict", "scores", "text", "save"),
-    Model: ("classes", "predict", "score", "embed", "score_bag", "answers", "save"),
+    Model: (
+        "classes",
+        "predict",
+        "score",
+        "embed",
+        "score_bag",
+        "answers",
+        "evaluate",
+        "calibrate",
+        "export",
+        "save",
+    ),
+    ModelCard: ("caveats", "facts"),
     Calibrated: (),
     Hyperparameter: ("__init__",),
     Backbone: ("__init__", "train"),
     Pooling: ("build", "pool", "pool_joined"),
 }
-"""Of the classes whose other methods are for histodg's own use."""
+"""The methods to show of those classes whose others are for histodg's own use."""
 
 
 def blocks() -> Iterator[str]:
@@ -71,13 +88,18 @@ def _described(component: Component) -> Iterator[str]:
         return
     yield own_doc(component)
     yield "\n".join(
-        f"- `{name}: {kind}`" + f". {' '.join(meaning.split())}" * bool(meaning)
+        _attribute(name, kind, meaning)
         for name, kind, meaning in attributes(component)
         if not name.startswith("_")
     )
     public = [n for n in vars(component) if n in ("__init__", "__call__") or not n.startswith("_")]
     for name in SHOWN.get(component, public):
         yield from _member(f"{component.__name__}.{name}", vars(component)[name])
+
+
+def _attribute(name: str, kind: str, meaning: str) -> str:
+    line = f"- `{name}: {kind}`"
+    return f"{line}. {' '.join(meaning.split())}" if meaning else line
 
 
 def _member(title: str, member: Component) -> Iterator[str]:
@@ -88,19 +110,19 @@ def _member(title: str, member: Component) -> Iterator[str]:
 
 
 def _is_ours(function: Component) -> bool:
-    """Not one that a dataclass or a named tuple was given."""
+    """Tells a written method from one that a dataclass or a named tuple was given."""
     return not inspect.getfile(function).startswith("<")
 
 
 def _home(component: Component) -> str:
-    """The shortest path from which it can be imported."""
+    """Returns the shortest path from which it can be imported."""
     steps = component.__module__.split(".")
     paths = (".".join(steps[:count]) for count in range(1, len(steps) + 1))
     return next(p for p in paths if getattr(sys.modules[p], component.__name__, None) is component)
 
 
 def _signature(function: Component) -> str:
-    """As the source spells it."""
+    """Returns the signature as the source spells it."""
     source = textwrap.dedent(inspect.getsource(function))
     (definition,) = ast.parse(source).body
     assert isinstance(definition, ast.FunctionDef)

@@ -12,6 +12,7 @@ from histodg.cli.data import Bits, add
 from histodg.study import Study
 
 Force = Annotated[bool, Option("--force", help="Overwrite files that histodg did not write.")]
+Replace = Annotated[bool, Option("--force", help="Replace a different model or file.")]
 ModelFile = Annotated[Path, Argument(help="From `histodg fit`.")]
 Labelled = Annotated[
     str,
@@ -31,7 +32,7 @@ READING_OPTIONS = (
     *("group_pattern", "column", "files", "join", "bits", "skip_unreadable", "skip_conflicts"),
     *("mapping", "outside", "min_tissue", "min_annotated", "max_per_slide", "slide_mpp", "origin"),
 )
-"""Those of `add` that a model does not decide."""
+"""The options of `add` that a model does not decide."""
 
 
 class Ensemble(StrEnum):
@@ -40,7 +41,7 @@ class Ensemble(StrEnum):
 
 
 def _with_reading_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Put them in the place of the command's `**reading`, with the help that `add` gives."""
+    """Puts those options, with the help that `add` gives, in the place of `**reading`."""
     *own, _ = inspect.signature(command).parameters.values()
     borrowed = [inspect.signature(add).parameters[name] for name in READING_OPTIONS]
     command.__signature__ = inspect.Signature(own + borrowed)  # type: ignore[attr-defined]
@@ -78,6 +79,10 @@ def diagnose(
 
 def fit(
     method: Annotated[str, Argument(help="Such as StainAug, CORAL+Macenko or Robust.")],
+    dataset: Annotated[
+        str | None,
+        Option("--dataset", "-d", metavar="NAME", help="The dataset. Default: the workspace's."),
+    ] = None,
     out: Annotated[Path, Option(metavar="FILE", help="Where to save the model.")] = Path(
         "model.safetensors"
     ),
@@ -93,7 +98,7 @@ def fit(
     ensemble: Annotated[
         Ensemble | None, Option(help="Average several networks: every draw, or each trial's best.")
     ] = None,
-    force: Annotated[bool, Option("--force", help="Replace a different model or file.")] = False,
+    force: Replace = False,
 ) -> None:
     """Train one method on all domains, and save it as a model.
 
@@ -106,7 +111,7 @@ def fit(
     settings = parse_changes(overrides or [])
     if ensemble:
         settings["report.ensemble"] = ensemble.value
-    card = Study.find().fit(method, settings=settings, out=out, force=force).card
+    card = Study.find().fit(method, dataset=dataset, settings=settings, out=out, force=force).card
     print(f"{card.summary()}\nWrote {out}.\n{card.notice}")
 
 
@@ -179,8 +184,8 @@ def evaluate(
     """Score a model on labelled cases, as at a new site.
 
     It writes the scores with intervals, and a page with the calibration and the worst mistakes.
-    The labels must be the model's classes, or mapped to them with --map. Give each case's patient
-    as its `group`, or the intervals are too narrow.
+    The labels must be the model's classes, or mapped to them with --map. Give each case its patient
+    as `group`, or there are no intervals.
     """
     from histodg.deploy.local import commands
     from histodg.workspace.scaffold import workspace_if_any
@@ -198,12 +203,13 @@ def calibrate(
         float | None,
         Option(
             metavar="SHARE",
-            help="The sensitivity to reach, such as 0.95. Default: the best balanced accuracy.",
+            help="The least sensitivity on new patients, with 95% confidence. 0.9 takes 29 "
+            "positive patients, and 0.95 takes 59. Default: the best balanced accuracy.",
         ),
     ] = None,
     mpp: Mpp = None,
     patch_mpp: PatchMpp = None,
-    force: Force = False,
+    force: Replace = False,
     **reading: Any,
 ) -> None:
     """Adjust a model's confidence and threshold to a new site.

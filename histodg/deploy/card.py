@@ -14,7 +14,9 @@ from safetensors import SafetensorError, safe_open
 
 from histodg._util.progress import counted
 from histodg._util.stored import Stored
+from histodg.algorithms import ALGORITHMS
 from histodg.config import Metric
+from histodg.dataset import encoder_name, same_scale
 from histodg.deploy.familiarity import Limit
 from histodg.deploy.local.calibration_record import Calibration as Calibration
 from histodg.errors import UserError
@@ -63,12 +65,21 @@ class BagInput(BaseModel):
     encoder: str | None
     """None where the training files did not name theirs."""
     holds_encoder: bool
+    tile_microns: float | None = None
+    """The side in µm of the tissue that each row describes. None where the files did not say."""
 
     def may_come_from(self, encoder: str | None) -> bool:
         """Tells whether features of that encoder may be the model's. An unnamed one may."""
         if not (encoder and self.encoder):
             return True
-        return bool(without_folders(encoder).casefold() == self.encoder.casefold())
+        theirs, ours = (encoder_name(without_folders(name)) for name in (encoder, self.encoder))
+        return theirs.casefold() == ours.casefold()
+
+    def may_have_scale(self, tile_microns: float | None) -> bool:
+        """Tells whether features of such tiles may have the model's scale. An unstated one may."""
+        if not (tile_microns and self.tile_microns):
+            return True
+        return same_scale(tile_microns, self.tile_microns)
 
 
 class HeldOut(BaseModel):
@@ -126,7 +137,13 @@ class ModelCard(Member, Stored):
         self.method = replace(self.method, backbone=without_folders(self.method.backbone))
         if self.bags:
             self.bags.encoder = without_folders(self.bags.encoder)
-        # Cards before format 4 lack the field, and `tiny` is the only such built-in backbone.
+        return self
+
+    @model_validator(mode="after")
+    def _fill_in_what_follows(self) -> Self:
+        """Cards before format 4 lack these fields, but hold what decides them."""
+        if self.bags and self.bags.holds_encoder:
+            self.bags.tile_microns = self.microns
         if self.takes_pixels and self.backbone == "tiny" and self.blueprint is None:
             self.untrained = True
         return self
@@ -159,10 +176,14 @@ class ModelCard(Member, Stored):
             )
         if self.untrained:
             caveats.append(
-                f"Its backbone, {self.backbone}, was untrained: it began with random weights."
-                if caveats
-                else f"This model's backbone, {self.backbone}, was untrained: it began with random "
-                "weights, so expect less than from a pretrained one."
+                f"The model's backbone, {self.backbone}, was untrained: it began with random "
+                "weights."
+            )
+        rule = self.method.rule
+        if rule in ALGORITHMS and ALGORITHMS[rule].uses_test_batches:
+            caveats.append(
+                f"{rule} was scored with a batch of its site as context, but a model answers for "
+                "each patch alone, so those scores do not hold. Evaluate it, or fit another method."
             )
         return caveats
 
@@ -249,7 +270,10 @@ class ModelCard(Member, Stored):
     def _input(self) -> str:
         if self.bags and not self.bags.holds_encoder:
             encoder = self.bags.encoder or "the encoder of its training files"
-            return f"A slide's features, {self.bags.width:,} wide, from {encoder}."
+            text = f"A slide's features, {self.bags.width:,} wide, from {encoder}"
+            if self.bags.tile_microns:
+                text += f", of tiles {self.bags.tile_microns:g} µm wide"
+            return f"{text}."
         scale = f"at {self.microns / self.size:.3g} µm/px" if self.microns else "of unknown scale"
         return f"{'Slides, as tiles' if self.bags else 'Patches'} of {self.size} px, {scale}."
 

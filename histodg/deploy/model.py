@@ -28,12 +28,14 @@ from histodg.deploy.card import ModelCard as ModelCard
 from histodg.deploy.familiarity import Descriptions, Distances, Judgement, ShiftDetector, appearance
 from histodg.deploy.networks import Classifier
 from histodg.errors import UserError
+from histodg.migrations.models import upgrade_tensors
 from histodg.models import BACKBONES
 from histodg.models.pooling import POOLINGS
 from histodg.plugins import reload_plugins
 from histodg.sources.images import as_patch, encode_png
 from histodg.stain import STAINS, Normalizer
 from histodg.workspace import Workspace
+from histodg.workspace.cache import version_with_dvc
 from histodg.workspace.scaffold import workspace_if_any
 
 if TYPE_CHECKING:
@@ -46,7 +48,6 @@ if TYPE_CHECKING:
 
 REFERENCE_KEY = "stain_reference_png"
 DETECTOR_PREFIX = "training-data.shape."
-HASHES_PREFIX = "training-data.hashes."
 BATCH_SIZE = 64
 MEMORY_ADVICE = (
     "Free the GPU of other work, or hide it with CUDA_VISIBLE_DEVICES= to use the host's memory."
@@ -255,7 +256,7 @@ class Model:
         return export(self.workspace, self, to=to, out=out, patch_mpp=patch_mpp, force=force)
 
     def save(self, path: Path | str, *, force: bool = False) -> None:
-        """Write the model as one file.
+        """Write the model as one file. In a workspace DVC versions it, and git only its pointer.
 
         Without `force`, it replaces neither a different model nor a file of your own.
         """
@@ -273,6 +274,7 @@ class Model:
             if earlier and not force and not earlier.is_same_model(card):
                 raise another_model(path, earlier)
             write_output(path, content, force=force or earlier is not None)
+            version_with_dvc(path)
 
     @advising("scoring", MEMORY_ADVICE)
     @torch.no_grad()
@@ -303,7 +305,7 @@ class Model:
 
 
 def load_model(path: Path | str, workspace: Workspace | None = None) -> Model:
-    """Open a saved model, with no download. It warns of a synthetic or an untrained one.
+    """Open a saved model, with no download. It prints the card's caveats as a warning.
 
     A workspace is optional, and defaults to the one around the current folder. It lends its
     plug-ins, and lets `evaluate` and `calibrate` check for overlap with the training data.
@@ -324,7 +326,8 @@ def as_model(model: Model | Path | str, workspace: Workspace | None) -> Model:
     reload_plugins(workspace)
     _require_plugins(card, path)
     weights = load_file(path)
-    _take(weights, HASHES_PREFIX)
+    if card.format < FORMAT:
+        weights = upgrade_tensors(weights, card.method.rule)
     png = weights.pop(REFERENCE_KEY, None)
     loaded = Model(card, weights, None if png is None else decode(png.numpy().tobytes()))
     loaded.path, loaded.workspace = path.absolute(), workspace

@@ -22,6 +22,7 @@ def fit_model(
     workspace: Workspace,
     method: str,
     *,
+    dataset: str | None = None,
     settings: Mapping[str, object] | None = None,
     out: Path | str | None = None,
     force: bool = False,
@@ -35,7 +36,11 @@ def fit_model(
         require_writable([file], force=force or is_model(file))
         earlier = read_card(file) if is_model(file) and not force else None
     reload_plugins(workspace)
-    changes = settings or {}
+    changes = dict(settings or {})
+    if dataset is not None and changes.setdefault("dataset", dataset) != dataset:
+        raise UserError(
+            f"The dataset is named twice, as {dataset} and as {changes['dataset']}. Give one."
+        )
     if changes.get("train.backbone") == "tiny" and (parsed := Method.parse(method)).recipe:
         # A recipe takes the demo's backbone in params.yaml for nobody's choice.
         method += "+tiny" * (parsed.backbone is None)

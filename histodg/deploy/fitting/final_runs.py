@@ -2,10 +2,13 @@
 
 from typing import Any
 
+import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
 from histodg._util.progress import say
+from histodg.algorithms.distributed import CPU
+from histodg.algorithms.randomness import seeded
 from histodg.config import Metric, Settings, load_settings
 from histodg.dataset import DatasetInfo
 from histodg.deploy.card import BagInput, Member, ModelCard
@@ -15,7 +18,7 @@ from histodg.deploy.fitting.training_data import learn_checks
 from histodg.deploy.model import Model
 from histodg.deploy.networks import FROZEN_PREFIX, member_prefix
 from histodg.errors import UserError
-from histodg.models import Backbone, whole_weights
+from histodg.models import BACKBONES, Backbone, whole_weights
 from histodg.planning.checks import check_selectable
 from histodg.planning.datasets import registered_source
 from histodg.planning.robust import describe_recipe
@@ -31,6 +34,7 @@ from histodg.sweep.executor import train_runs
 from histodg.training.frozen.encoder import frozen_backbone
 from histodg.workspace import Workspace
 from histodg.workspace.catalog import require_dataset
+from histodg.workspace.template import require_upgraded
 
 
 def fit(method: str, settings: Settings | None = None, workspace: Workspace | None = None) -> Model:
@@ -41,6 +45,7 @@ def fit(method: str, settings: Settings | None = None, workspace: Workspace | No
     By default the settings are those of params.yaml in the workspace around the current folder.
     """
     workspace = workspace or Workspace.find()
+    require_upgraded(workspace)
     reload_plugins(workspace)
     settings = final_settings(method, settings or load_settings(workspace.params))
     require_dataset(workspace, settings.dataset)
@@ -82,12 +87,12 @@ def fit(method: str, settings: Settings | None = None, workspace: Workspace | No
     normalization = resolved.normalization
     model = Model(card, weights, read_reference(normalization.reference) if normalization else None)
     model.workspace = workspace
-    learn_checks(model, chosen[0][0].spec, resolved, settings, workspace)
+    learn_checks(model, chosen[0][0], resolved, settings, workspace)
     return model
 
 
 def final_settings(method: str, settings: Settings) -> Settings:
-    """Those of a fit's own runs."""
+    """Returns the settings of a fit's own runs."""
     ensemble, sweep = settings.report.ensemble, settings.sweep
     if ensemble and getattr(sweep, ensemble) < 2:
         raise UserError(
@@ -106,7 +111,7 @@ def final_settings(method: str, settings: Settings) -> Settings:
 
 
 def require_savable(resolved: ResolvedMethod) -> None:
-    """A saved model must answer as its runs were scored."""
+    """Refuses a method whose saved model could not answer as its runs were scored."""
     method = resolved.method
     if part := method.harmonizer or method.adaptation:
         raise UserError(
@@ -125,7 +130,7 @@ def require_savable(resolved: ResolvedMethod) -> None:
 def _members(
     specs: list[RunSpec], settings: Settings, workspace: Workspace
 ) -> list[tuple[RunRecord, Checkpoint]]:
-    """The best run of all, or of each draw or trial of an ensemble."""
+    """Picks the best run of all, or of each draw or trial of an ensemble."""
     metric, ensemble = settings.report.selection_metric, settings.report.ensemble
     best = _best(specs, metric, workspace)
     if ensemble is None:
@@ -158,7 +163,7 @@ def _input(
     settings: Settings,
     workspace: Workspace,
 ) -> dict[str, Any]:
-    """The fields of the card that say what the model takes."""
+    """Returns the fields of the card that say what the model takes."""
     source = registered_source(settings, workspace)
     tiling = info.tiling or (source.tiling if source else None)
     microns = source.mpp * info.size if source and source.mpp else None
@@ -166,7 +171,12 @@ def _input(
     if info.kind == "slides" and backbone:
         bags = BagInput(width=backbone.features, encoder=name, holds_encoder=True)
     elif info.width:
-        bags = BagInput(width=info.width, encoder=info.encoder, holds_encoder=False)
+        bags = BagInput(
+            width=info.width,
+            encoder=info.encoder,
+            holds_encoder=False,
+            tile_microns=info.tile_microns,
+        )
     return {
         "size": info.size,
         "microns": tiling.tile * tiling.mpp if tiling else microns,
@@ -177,10 +187,22 @@ def _input(
         "bags": bags,
         "backbone": name,
         "blueprint": backbone.blueprint if backbone else None,
+        "untrained": bool(backbone and _is_untrained(backbone, resolved, info.size)),
         "mean": backbone.mean.flatten().tolist() if backbone else [],
         "std": backbone.std.flatten().tolist() if backbone else [],
         "input_size": backbone.input_size if backbone else None,
     }
+
+
+@torch.no_grad()
+def _is_untrained(backbone: Backbone, resolved: ResolvedMethod, size: int) -> bool:
+    """Tells whether the features depend on the seed, as only a registered backbone's can."""
+    if (resolved.method.backbone or resolved.train.backbone) not in BACKBONES:
+        return False
+    with seeded(1, CPU):
+        other, pixels = resolved.backbone.build(), torch.randint(256, (1, size, size, 3))
+    ours, theirs = (network(network.prepare(pixels)) for network in (backbone, other))
+    return bool((ours - theirs).norm() > 0.01 * ours.norm())
 
 
 def _best(

@@ -19,7 +19,7 @@ from histodg.deploy.overlap import as_they_arrive, record_training
 from histodg.errors import UserError
 from histodg.planning.specs import ResolvedMethod
 from histodg.runs.features import find_features
-from histodg.runs.record import RunSpec
+from histodg.runs.record import RunRecord, RunSpec
 from histodg.shards.bags import BagReader
 from histodg.shards.index import Index, Location, read_index
 from histodg.shards.reader import Reader, Rows
@@ -35,9 +35,14 @@ SAMPLES_PER_PART = 512
 
 
 def learn_checks(
-    model: Model, spec: RunSpec, resolved: ResolvedMethod, settings: Settings, workspace: Workspace
+    model: Model,
+    record: RunRecord,
+    resolved: ResolvedMethod,
+    settings: Settings,
+    workspace: Workspace,
 ) -> None:
     """Gives the model its shift detector, and notes its training cases in the workspace."""
+    spec = record.spec
     index = read_index(Location.of(workspace, spec.dataset))
     try:
         if resolved.kind == "slides":
@@ -53,19 +58,22 @@ def learn_checks(
         )
         return
     with closing(stored):
-        features = _stored_features(spec, resolved, index, workspace)
+        features = _stored_features(record, resolved, index, workspace)
         _fit_detector(model, spec, index, stored, features)
         record_training(model.card, index, stored, workspace)
 
 
 def _stored_features(
-    spec: RunSpec, resolved: ResolvedMethod, index: Index, workspace: Workspace
+    record: RunRecord, resolved: ResolvedMethod, index: Index, workspace: Workspace
 ) -> Callable[[int], Tensor] | None:
     """Looks up the features that a frozen run read for a row, so that no patch is embedded twice.
 
-    None if the backbone was fine-tuned, or if this clone lacks the features.
+    None if the backbone was fine-tuned, or if this clone lacks features that the model would give.
     """
+    spec = record.spec
     if resolved.kind != "patches" or not spec.protocol.frozen:
+        return None
+    if record.environment.precision != "float32":  # which the model computes in
         return None
     by_domain = {}
     for part in resolved.feature_parts(spec):
