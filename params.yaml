@@ -1,8 +1,8 @@
 # Every setting that changes a result; histodg's docs/reference/settings.md explains each.
-# These values run the synthetic demo. The paper's are given beside them.
+# A null takes a value that suits the dataset, which each sweep prints. A value that you set wins.
 
-dataset: demo
-algorithms: [ERM, CORAL, StainAug, Macenko]
+dataset: demo  # the first `histodg add` puts its own here
+algorithms: null  # such as [ERM, CORAL]; `histodg algorithms` lists them
 
 # Left empty, each domain is held out in turn. Name domains to fix their roles instead.
 domains:
@@ -11,27 +11,27 @@ domains:
   test: []
 
 sweep:
-  draws: 1  # paper: 3
-  trials: 1  # paper: 3
+  draws: null
+  trials: null
   leave_one_domain_out: false
 
 split:
-  by: group  # paper: patch
+  by: null  # group or patch
   validation: 0.2
 
 train:
-  backbone: tiny  # paper: resnet50.tv_in1k
+  backbone: null  # null is facebook/dinov2-small, and for the demo an untrained network
   input_size: null
-  standardize: backbone
-  frozen: false
+  standardize: null
+  frozen: null  # false fine-tunes the backbone
   views: 3
   pooling: attention
   bag_size: 512
-  steps: 320  # paper: 5000; frozen: 250
+  steps: null
   eval_every: null
-  balance_classes: false
-  borders: black
-  zero_head: false
+  balance_classes: null
+  borders: null
+  zero_head: null
   ssl_weights: null
   # The rest is how the machine is used.
   processes: 1
@@ -60,9 +60,9 @@ search: {}
 
 report:
   selection: training-domain
-  metric: balanced_accuracy  # or f1, accuracy, auroc; paper: f1
-  select_by: balanced_accuracy  # paper: own
-  part: all  # paper: in
+  metric: null  # balanced_accuracy, auroc, f1 or accuracy
+  select_by: null
+  part: null  # all or in
   by: sample  # or group: one score a patient
   ensemble: null  # or draws, trials
 

@@ -76,6 +76,7 @@ def measure_memory(count: int, folder: Path) -> None:
     changes = {
         "dataset": NAME,
         "algorithms": ["ERM"],
+        "sweep.trials": 1,
         "domains.test": ["site0"],
         "train.steps": 5,
         "train.eval_every": 5,

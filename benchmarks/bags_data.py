@@ -11,7 +11,7 @@ import numpy as np
 from histodg._util.files import digest
 from histodg.config import Settings, parse_settings
 from histodg.dataset import Bag, DatasetInfo
-from histodg.planning.bag_space import BAG_STEPS
+from histodg.defaults import BAG_STEPS
 from histodg.shards.bags import BagSample, write_bags
 from histodg.shards.index import Location
 from histodg.sources.bags.feature_files import read_bag

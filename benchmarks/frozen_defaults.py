@@ -10,7 +10,7 @@ from statistics import fmean
 from histodg.algorithms import ALGORITHMS
 from histodg.algorithms.distributed import World
 from histodg.config import ShardSettings, SimulatorSettings, parse_settings
-from histodg.planning.frozen_space import FROZEN_STEPS
+from histodg.defaults import FROZEN_STEPS
 from histodg.planning.specs import plan_runs
 from histodg.shards.index import Location
 from histodg.shards.pack import pack_dataset

@@ -1,15 +1,21 @@
-"""params.yaml, typed and validated."""
+"""params.yaml, typed and validated, with each null replaced by a value that suits the dataset."""
 
+import json
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from copy import deepcopy
+from operator import attrgetter
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 from pydantic_core import ErrorDetails
 
-from histodg._util.yaml_text import apply_changes, parse_changes, read_yaml
+from histodg._util.yaml_text import apply_changes, dotted, parse_changes, read_yaml, yaml_value
+from histodg.dataset import SMALL_SUFFIX
+from histodg.defaults import DEMO, NULLABLE, SUITED, suited_values
 from histodg.errors import UserError, unknown
 from histodg.hyperparameters import Search, Value
 
@@ -43,7 +49,8 @@ class SettingsGroup(BaseModel):
 class SweepSettings(SettingsGroup):
     draws: Count = 3
     """Hyper-parameter draws of each method. The first is the defaults. Later ones depend on the
-    draw, the trial and the name, so all methods meet the same learning rates."""
+    draw, the trial and the name, so all methods meet the same learning rates. Null is 3 on a frozen
+    backbone's patches or with a `search` range, and otherwise 1."""
     trials: Count = 3
     """Repeats, each with another split, seed and draws."""
     leave_one_domain_out: bool = False
@@ -80,13 +87,13 @@ class TrainSettings(SettingsGroup):
     backbone: str = "resnet50.tv_in1k"
     """The pretrained network: a timm or Hugging Face name, a folder, or a weights file."""
     input_size: Count | None = None
-    """The side in pixels that patches are resized to. Null is the stored size for a convolutional
-    network, and its own for a ViT. A ViT needs a multiple of its patch size, and does a quarter of
-    the work at 112 that it does at 224."""
+    """The side in pixels that patches are resized to. For a backbone that you name, null is the
+    stored size for a convolutional network, and its own for a ViT. A ViT needs a multiple of its
+    patch size, and does a quarter of the work at 112 that it does at 224."""
     standardize: Standardize = "backbone"
     """Whose channel means and deviations standardize a patch: the backbone's, or its own."""
     frozen: bool = False
-    """Embed each patch once, and train on the stored features."""
+    """Embed each patch once, and train on the stored features. False fine-tunes the backbone."""
     views: Count = 3
     """With a frozen backbone, how many augmented views of each patch or slide are embedded. A
     training sample is the original or one of its views."""
@@ -95,7 +102,8 @@ class TrainSettings(SettingsGroup):
     bag_size: Count = 512
     """The most rows that training samples of a bag. Scoring takes whole bags."""
     steps: Count = 5000
-    """Updates in a run."""
+    """Updates in a run. Null is 250 on a frozen backbone's patches, 100 on slides, 5000 in
+    fine-tuning, and 320 for `tiny`."""
     eval_every: Count | None = None
     """Steps between checkpoints. Null is the paper's for its datasets, and otherwise a quarter of
     the run, at most 200. A frozen run then has 25 checkpoints, and a run on bags 10."""
@@ -147,9 +155,10 @@ class ReportSettings(SettingsGroup):
     scores. `leave-one-domain-out` takes each other domain's score when it too is held out. `oracle`
     takes the held-out domain's own 20% at the last checkpoint, so it is no valid estimate."""
     metric: Metric | None = None
-    """The measure that methods are judged by. Null is F1."""
+    """The measure that methods are judged by. Without the line, it is F1."""
     select_by: Literal[Metric, "own"] = "f1"
-    """The measure that picks the draw and the checkpoint. `own` is each column's own measure."""
+    """The measure that picks the draw and the checkpoint. `own` is each column's own measure, and
+    null is `report.metric`."""
     part: Literal["all", "in"] = "all"
     """Score the whole held-out domain, or the 80% that the paper scores."""
     by: Literal["sample", "group"] = "sample"
@@ -219,9 +228,18 @@ class SimulatorSettings(SettingsGroup):
     """How much the shape of tumor nuclei differs."""
 
 
+class Resolution(SettingsGroup):
+    """What resolving the nulls took and gave, so that it can be done again after a change."""
+
+    kinds: dict[str, str] = Field(default={})
+    """The kind of sample of each dataset that does not hold patches."""
+    unset: dict[str, Any] = Field(default={})
+    """By dotted name, the value of each setting that the user left to histodg."""
+
+
 class Settings(SettingsGroup):
-    dataset: str = "demo"
-    """A name from `histodg add`, or that name with `_small`."""
+    dataset: str = DEMO
+    """A name from `histodg add`, or that name with `_small`. The first `add` sets it."""
     algorithms: Annotated[Names, Field(min_length=1)] = Field(default=["ERM"])
     """The methods, each a row of the table."""
     domains: DomainSettings = DomainSettings()
@@ -232,31 +250,115 @@ class Settings(SettingsGroup):
     """`hparams.NAME` fixes a hyper-parameter, in every method that has it."""
     search: dict[str, Search] = Field(default={})
     """`search.NAME` gives another range, such as `{pow10: [-2, 1]}`; or `pow2`, `uniform` or
-    `choice`."""
+    `choice`. If the default lies outside that range, the first draw takes its middle."""
     report: ReportSettings = ReportSettings()
     shards: ShardSettings = ShardSettings()
     stream: StreamSettings = StreamSettings()
     simulator: SimulatorSettings = SimulatorSettings()
+    defaults: dict[str, dict[str, Any]] = Field(default={})
+    """What nulls stand for in this workspace, whatever the dataset, as in `{train: {steps: 320}}`.
+    `Robust` and presets come before them. `histodg upgrade` keeps an older workspace's here."""
+    preset_wins: bool = False
+    """Let `--preset` replace the values in params.yaml, and not only fill its nulls.
+    `histodg upgrade` sets it in an older workspace, whose sweeps so keep their runs."""
+    resolution: Resolution = Resolution()
 
     @property
     def fixed_hparams(self) -> dict[str, Value]:
         return {name: value for name, value in self.hparams.items() if value is not None}
 
+    @property
+    def kind(self) -> str:
+        """The dataset's kind of sample: `patches`, `bags` or `slides`."""
+        return self.resolution.kinds.get(self.dataset.removesuffix(SMALL_SUFFIX), "patches")
+
+    def value_of(self, name: str) -> Any:
+        """Return a setting by its dotted name."""
+        return attrgetter(name)(self)
+
+    def is_unset(self, name: str) -> bool:
+        """Tell whether histodg chose this setting's value, and not the user."""
+        return name in self.resolution.unset and self.resolution.unset[name] == self.value_of(name)
+
+    def changed(self, changes: Mapping[str, object]) -> "Settings":
+        """Return these settings with changes by dotted name. The nulls are resolved again."""
+        fields = self.model_dump(mode="json", exclude_unset=True)
+        apply_changes(fields, {n: None for n in dotted(fields) if self.is_unset(n)})
+        apply_changes(fields, changes)
+        return parse_settings(fields, "The settings", self.resolution.kinds)
+
 
 def load_settings(path: Path, overrides: Sequence[str] = ()) -> Settings:
-    """`overrides` are like those of `dvc exp run -S`: `train.steps=500`."""
+    """Read params.yaml, and give each null the value that suits its dataset.
+
+    `overrides` are like those of `dvc exp run -S`: `train.steps=500`.
+    """
     fields = read_yaml(path)
     if isinstance(fields, dict):
         apply_changes(fields, parse_changes(overrides))
-    return parse_settings(fields, path.name)
+    return parse_settings(fields, path.name, _kinds_of_datasets(path.parent))
 
 
-def parse_settings(fields: object, origin: str = "params.yaml") -> Settings:
+def _kinds_of_datasets(root: Path) -> dict[str, str]:
+    """Read them from the files that git tracks, so that every clone resolves nulls alike."""
+    kinds = {}
+    for source in sorted(root.glob("data/sources/*.json")):
+        # A damaged file is refused where its own dataset is used, and must not stop the others.
+        with suppress(ValueError, KeyError, TypeError):
+            kinds[source.stem] = str(json.loads(source.read_bytes())["info"]["kind"])
+    return kinds
+
+
+def parse_settings(
+    fields: object, origin: str = "params.yaml", kinds: Mapping[str, str] | None = None
+) -> Settings:
+    """Validate the fields of a params.yaml, and resolve its nulls.
+
+    `kinds` has the kind of sample of each dataset that does not hold patches.
+    """
     if not isinstance(fields, dict):
         raise UserError(f"{origin} must hold settings as `name: value` lines.")
+    fields = deepcopy(fields) | {"resolution": {"kinds": kinds or {}}}
+    written = dotted(fields)
+    nulls = [name for name in NULLABLE if name in written and written[name] is None]
+    for name in nulls:
+        section, _, key = name.rpartition(".")
+        place = fields.get(section, fields)
+        if isinstance(place, dict):
+            place.pop(key, None)
+    values = _values_for(nulls, _validated(fields, origin), origin)
+    apply_changes(fields, {name: values[name] for name in nulls})
+    fields["resolution"]["unset"] = {n: values[n] for n in NULLABLE if written.get(n) is None}
+    return _validated(fields, origin)
+
+
+def _values_for(nulls: Sequence[str], rest: Settings, origin: str) -> dict[str, object]:
+    """Return the value of every setting that may be null, given the `rest` of the settings."""
+    given = {name: rest.value_of(name) for name in NULLABLE if name not in nulls}
+    for name, value in dotted(rest.defaults).items():
+        if name not in NULLABLE:
+            raise UserError(f"{origin}: {unknown('setting in defaults,', name, NULLABLE)}")
+        given.setdefault(name, value)
+    kind = DEMO if rest.dataset.removesuffix(SMALL_SUFFIX) == DEMO else rest.kind
+    return suited_values(kind, given, searches=bool(rest.search))
+
+
+def describe_defaults(settings: Settings, without: Sequence[str] = ()) -> str:
+    """Return a line that tells what the nulls came to, or "" if the user has set everything."""
+    if settings.kind == "bags":
+        without = [*without, "train.backbone", "train.frozen"]
+    chosen = [
+        f"{name}={yaml_value(settings.value_of(name))}"
+        for name in SUITED
+        if name not in without and settings.is_unset(name) and settings.value_of(name) is not None
+    ]
+    return f"Defaults for {settings.dataset}: {', '.join(chosen)}." if chosen else ""
+
+
+def _validated(fields: Mapping[str, object], origin: str) -> Settings:
     # A section whose lines are all commented out reads as null.
     sections: dict[str, object] = {
-        name: {} if value is None and name not in ("dataset", "algorithms") else value
+        name: {} if value is None and name not in ("dataset", "preset_wins") else value
         for name, value in fields.items()
     }
     try:

@@ -13,6 +13,11 @@ from histodg.errors import UserError
 Value = bool | int | float | str
 
 
+def rounded(value: float) -> float:
+    """Keep six digits, so that a run's key is the same where `pow` differs in its last bit."""
+    return float(f"{value:.6g}")
+
+
 class Search(BaseModel):
     """One distribution. `pow10: [a, b]` is 10^U(a,b), and `pow2` alike."""
 
@@ -40,6 +45,15 @@ class Search(BaseModel):
         low, high = self.uniform or self.pow10 or self.pow2 or (0, 0)
         value = low + fraction * (high - low)
         return value if self.uniform else math.pow(10 if self.pow10 else 2, value)
+
+    def holds(self, value: Value) -> bool:
+        """Tell whether the value is one of the choices, or lies between the bounds."""
+        if self.choice:
+            return value in self.choice
+        if isinstance(value, str):
+            return False
+        low, high = (rounded(float(self.quantile(end))) for end in (0, 1))
+        return low <= value <= high
 
     def scaled(self, factor: float) -> "Search":
         if self.choice:
@@ -91,7 +105,7 @@ class Hyperparameter:
 
     def scaled(self, factor: float) -> "Hyperparameter":
         """With the default, every draw and the bounds multiplied by `factor`."""
-        default = float(f"{float(self.default) * factor:.6g}")
+        default = rounded(float(self.default) * factor)
         return Hyperparameter(
             int(default) if type(self.default) is int else default,
             self.search and self.search.scaled(factor),
@@ -130,8 +144,8 @@ class Hyperparameter:
         default = f"{self.default:g}" if isinstance(self.default, float) else str(self.default)
         if self.search is None:
             return default
-        rounded = type(self.default) is int and not self.search.choice
-        return f"{default} ~ ⌊{self.search}⌋" if rounded else f"{default} ~ {self.search}"
+        floored = type(self.default) is int and not self.search.choice
+        return f"{default} ~ ⌊{self.search}⌋" if floored else f"{default} ~ {self.search}"
 
 
 Space = Mapping[str, Hyperparameter]
@@ -152,17 +166,22 @@ def draw_values(
     fixed: Mapping[str, Value] | None = None,
     ranges: Mapping[str, Search] | None = None,
 ) -> dict[str, Value]:
-    """Draw 0 is the defaults. Later draws depend on (draw, trial, name) alone."""
+    """Return the values of one draw. They depend on (draw, trial, name) alone.
+
+    Draw 0 is the defaults, except that it takes the middle of a range in `ranges` that leaves the
+    default out.
+    """
     values = {}
     for name, parameter in space.items():
-        search = (ranges or {}).get(name, parameter.search)
+        own_range = (ranges or {}).get(name)
+        search = own_range or parameter.search
+        default_allowed = own_range is None or own_range.holds(parameter.default)
         if fixed and name in fixed:
             values[name] = parameter.checked(name, fixed[name])
-        elif draw == 0 or search is None:
+        elif search is None or (draw == 0 and default_allowed):
             values[name] = parameter.default
         else:
-            fraction = np.random.default_rng(seed_from(draw, trial, name)).random()
+            fraction = np.random.default_rng(seed_from(draw, trial, name)).random() if draw else 0.5
             value = parameter.at(name, search, fraction)
-            # Six digits keep a run's key the same where `pow` differs in its last bit.
-            values[name] = float(f"{value:.6g}") if isinstance(value, float) else value
+            values[name] = rounded(value) if isinstance(value, float) else value
     return values

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import tifffile
+from small import use_tiny
 
 from histodg._util.images import decode
 from histodg.config import ShardSettings, SimulatorSettings
@@ -64,6 +65,7 @@ def generate_slides(folder, slides=4, sites=3, across=4, tile=32):
 def add_slides(workspace, folder, tile=32, **options):
     """Add them as `mine`, and index them without DVC."""
     options |= {"tile": tile, "size": tile, "mpp": MPP, "synthetic": True}
+    use_tiny(workspace.root)
     add_dataset(workspace, "mine", folder / "manifest.csv", **options)
     source, location = open_source(workspace, "mine"), Location.of(workspace, "mine")
     pack_dataset(source.info, source.patches_of, location, ShardSettings())

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
+from histodg._util.yaml_text import edit_params
 from histodg.algorithms.distributed import World
 from histodg.config import parse_settings
 from histodg.planning.specs import plan_runs
@@ -23,6 +24,23 @@ SMALL = {
     "shards": {"patches": 16},
     "simulator": {"sites": 3, "slides": 5, "patches": 14, "size": 24},
 }
+TINY = {
+    "algorithms": ["ERM", "CORAL", "StainAug", "Macenko"],
+    "sweep.draws": 1,
+    "sweep.trials": 1,
+    "train.backbone": "tiny",
+    "train.frozen": False,
+    "train.steps": 320,
+    "report.metric": "balanced_accuracy",
+    "report.select_by": "balanced_accuracy",
+}
+"""The demo's settings. Without them, an added dataset gets a backbone that must be downloaded."""
+
+
+def use_tiny(root, **changes):
+    """Write the demo's settings, and these changes, into the params.yaml of a workspace's root."""
+    params = Path(root) / "params.yaml"
+    params.write_text(edit_params(params.read_text("utf-8"), TINY | changes), "utf-8")
 
 
 def settings_with(**changes):

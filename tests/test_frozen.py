@@ -11,7 +11,8 @@ from histodg.algorithms.distributed import World
 from histodg.deploy import fit, load_model
 from histodg.errors import UserError
 from histodg.models import Backbone
-from histodg.planning.specs import inapplicable_methods, plan_features, plan_runs
+from histodg.planning.applicability import inapplicable_reasons
+from histodg.planning.specs import plan_features, plan_runs
 from histodg.runs.features import store_of
 from histodg.runs.predictions import probabilities_of
 from histodg.runs.store import StoredRun
@@ -80,7 +81,7 @@ def test_stored_features_are_the_backbone_s_and_views_differ(packed):
 
 def test_every_rule_that_needs_no_pixels_trains_the_adapter(packed):
     settings = frozen(*ALGORITHMS)
-    assert inapplicable_methods(settings, packed) == ["ARM"]
+    assert list(inapplicable_reasons(settings, packed)) == ["ARM"]
     specs = {spec.method: spec for spec in plan_runs(settings, packed)}
     assert set(specs) == set(ALGORITHMS) - {"ARM"}
     runner = Runner(settings, packed, World())

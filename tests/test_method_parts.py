@@ -15,16 +15,16 @@ from histodg._util.yaml_text import read_yaml
 from histodg.algorithms.distributed import World, on_cpu_ranks
 from histodg.config import parse_settings
 from histodg.errors import UserError
+from histodg.planning.applicability import inapplicable_reasons
 from histodg.planning.methods import Method
-from histodg.planning.robust import DEMO_VALUES, describe_recipe
-from histodg.planning.specs import ResolvedMethod, inapplicable_methods, plan_runs
+from histodg.planning.robust import describe_recipe
+from histodg.planning.specs import ResolvedMethod, plan_runs
 from histodg.runs.predictions import probabilities_of, read_predictions
 from histodg.runs.store import StoredRun
 from histodg.training.history import History
 from histodg.training.parts.combat import site_corrections
 from histodg.training.parts.t3a import prototype_logits
 from histodg.training.runner import Runner
-from histodg.workspace.template import released_files
 
 
 def trainer_of(workspace, method, **changes):
@@ -68,8 +68,8 @@ def test_two_kinds_of_averaging_are_refused():
 def test_parts_that_need_features_or_fine_tuning_are_not_applicable(packed):
     methods = ["ERM", "LoRA", "HeadFirst", "ComBat", "T3A", "Averaged"]
     frozen = settings_with(algorithms=methods, train={"frozen": True})
-    assert inapplicable_methods(frozen, packed) == ["ERM+HeadFirst", "ERM+LoRA"]
-    assert inapplicable_methods(settings_with(algorithms=methods), packed) == ["ERM+ComBat"]
+    assert list(inapplicable_reasons(frozen, packed)) == ["ERM+HeadFirst", "ERM+LoRA"]
+    assert list(inapplicable_reasons(settings_with(algorithms=methods), packed)) == ["ERM+ComBat"]
 
 
 def test_the_head_has_its_own_rate_only_where_it_is_asked_for(packed):
@@ -195,15 +195,11 @@ def test_robust_brings_what_the_user_has_not_set(packed):
     assert spec.hparams["lora_rank"] == 16 and "train.steps=150" in note
     spec, note = robust(steps=7)
     assert spec.protocol.steps == 7 and note.endswith("It keeps your train.steps=7.")
+    spec, _ = robust(steps=160, borders="black", backbone="tiny")
+    assert (spec.protocol.steps, spec.protocol.borders, spec.backbone) == (160, "black", "tiny")
     spec, _ = robust("Robust+tiny")
     assert (spec.backbone, spec.protocol.input_size) == ("tiny", None)
     assert "lora_rank" not in spec.hparams and spec.protocol.zero_head
-
-
-def test_robust_knows_the_demos_values_of_every_release(packed, tmp_path):
-    (old := tmp_path / "old.yaml").write_text(released_files("0.1.0")["params.yaml"])
-    for file in (old, packed.params):
-        assert all(read_yaml(file)["train"][name] in held for name, held in DEMO_VALUES.items())
 
 
 def on_ranks(workspace, changes, world):

@@ -15,8 +15,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from histodg._util.images import encode
-from histodg._util.yaml_text import edit_params, parse_changes
-from histodg.config import Settings, ShardSettings, load_settings
+from histodg._util.yaml_text import edit_params, parse_changes, parse_yaml
+from histodg.config import ShardSettings, load_settings, parse_settings
 from histodg.dataset import DatasetInfo, Patch
 from histodg.errors import UserError
 from histodg.shards.index import Location, read_index
@@ -25,7 +25,6 @@ from histodg.shards.reader import open_reader
 from histodg.sources.images import Unreadable
 from histodg.sources.manifest import read_manifest
 from histodg.sources.slides.annotations import parse_annotations
-from histodg.sweep.plan import settings_of
 from histodg.training.history import load_checkpoint, save_checkpoint
 
 pytestmark = pytest.mark.slow
@@ -180,7 +179,9 @@ def by_fit(assignment):
 
 
 def by_sweep(assignment):
-    return settings_of(edit_params(PARAMS.read_text("utf-8"), parse_changes([assignment])))
+    return parse_settings(
+        parse_yaml(edit_params(PARAMS.read_text("utf-8"), parse_changes([assignment])))
+    )
 
 
 def answer(read, assignment):
@@ -197,13 +198,14 @@ def answer(read, assignment):
     st.lists(st.sampled_from(["ERM", "SD+SWAD"]), min_size=1),
 )
 def test_an_override_sets_its_own_value_and_no_other(steps, lr, methods):
-    before = load_settings(PARAMS).model_dump()
+    before = load_settings(PARAMS).model_dump(exclude={"resolution"})
     for assignment, change in [
         (f"train.steps={steps}", {"train": {**before["train"], "steps": steps}}),
         (f"+hparams.lr={lr}", {"hparams": {**before["hparams"], "lr": lr}}),
         (f"algorithms=[{','.join(methods)}]", {"algorithms": methods}),
     ]:
-        assert by_fit(assignment) == by_sweep(assignment) == Settings(**{**before, **change})
+        assert by_fit(assignment) == by_sweep(assignment)
+        assert by_fit(assignment).model_dump(exclude={"resolution"}) == before | change
 
 
 SETTINGS = [

@@ -15,7 +15,7 @@ from histodg.deploy import fit
 from histodg.errors import UserError
 from histodg.planning.applicability import inapplicable_reasons
 from histodg.planning.roles import Design, roles_of
-from histodg.planning.specs import check_settings, inapplicable_methods, plan_features, plan_runs
+from histodg.planning.specs import check_settings, plan_features, plan_runs
 from histodg.runs.measures import MEASURES
 from histodg.runs.predictions import score
 from histodg.runs.record import RULES_OF_TWO_DOMAINS
@@ -106,7 +106,7 @@ def test_a_design_that_cannot_work_is_refused(packed, changes, message):
 )
 def test_rules_that_compare_domains_are_not_applicable_with_one(packed, domains):
     settings = settings_with(algorithms=list(ALGORITHMS), domains=domains)
-    left_out = inapplicable_methods(settings, packed)
+    left_out = list(inapplicable_reasons(settings, packed))
     assert set(left_out) == RULES_OF_TWO_DOMAINS
     assert "two training domains" in inapplicable_reasons(settings, packed)["CORAL"]
     assert {spec.method for spec in plan_runs(settings, packed)} == {*ALGORITHMS} - {*left_out}

@@ -16,7 +16,7 @@ from histodg.planning.specs import ResolvedMethod, check_settings, plan_runs
 
 def test_params_yaml_lists_every_setting_so_that_dvc_can_set_it():
     shipped = load_settings(REPOSITORY / "params.yaml")
-    assert shipped.model_fields_set == set(Settings.model_fields)
+    assert shipped.model_fields_set == set(Settings.model_fields) - {"defaults", "preset_wins"}
     for _, section in shipped:
         if hasattr(section, "model_fields_set"):
             assert section.model_fields_set == set(type(section).model_fields)
@@ -111,9 +111,13 @@ def test_a_warm_up_longer_than_the_run_is_warned_of(packed, capsys):
 
 
 def test_a_search_range_can_be_replaced(packed):
-    changes = {"sweep": {"draws": 6}, "search": {"lr": {"uniform": [0.2, 0.3]}}}
-    specs = plan_runs(settings_with(**changes), packed)
-    assert all(0.2 <= spec.hparams["lr"] <= 0.3 for spec in specs if spec.draw)
+    def rates(draws, **search):
+        settings = settings_with(sweep={"draws": draws}, search={"lr": search})
+        return [spec.hparams["lr"] for spec in plan_runs(settings, packed)]
+
+    assert all(0.2 <= rate <= 0.3 for rate in rates(6, uniform=[0.2, 0.3]))
+    assert set(rates(1, uniform=[0.2, 0.3])) == {0.25}
+    assert set(rates(1, pow10=[-4, -1])) == {2e-3}  # the default lies in this range
 
 
 def test_only_what_decides_a_result_is_in_its_key(packed):

@@ -8,6 +8,7 @@ from pathlib import Path
 import h5py
 import pytest
 from ruamel.yaml import YAML
+from small import use_tiny
 from small_bags import INFO, samples
 
 from histodg.config import SimulatorSettings
@@ -58,6 +59,7 @@ def follow(path, home, shell):
                 words = [re.sub("^~", str(home), word) for word in shlex.split(line)]
                 if words[0] == "cd":
                     here = Path(words[1])
+                    use_tiny(here, preset_wins=True)
                 else:
                     printed[line] = shell(*words, cwd=here)
     return here, printed

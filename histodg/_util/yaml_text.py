@@ -1,6 +1,8 @@
 """Reading YAML, and changing it as `dvc exp run -S` does."""
 
 import io
+import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -82,6 +84,27 @@ def apply_changes(document: dict[str, Any], changes: Mapping[str, object]) -> No
             place[last] = plain(value)
         except RecursionError:
             raise UserError(f"The value of {name} contains itself.") from None
+
+
+def dotted(document: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the settings of each section by their dotted names, such as `train.steps`."""
+    values = {}
+    for top, value in document.items():
+        if isinstance(value, Mapping):
+            values |= {f"{top}.{name}": inner for name, inner in value.items()}
+        else:
+            values[top] = value
+    return values
+
+
+def yaml_value(value: object) -> str:
+    """Spell a value as `-S NAME=VALUE` takes it, with quotes only where they are needed."""
+    if isinstance(value, list):
+        return f"[{','.join(map(yaml_value, value))}]"
+    is_word = isinstance(value, str) and re.fullmatch(r"[A-Za-z][\w./+-]*", value)
+    if is_word and parse_yaml(str(value)) == value:
+        return str(value)
+    return json.dumps(value, ensure_ascii=False)
 
 
 def plain(value: Any) -> Any:

@@ -11,7 +11,7 @@ from histodg.sweep.options import Slurm, SweepOptions
 
 
 def _names(kind: str) -> Any:
-    text = f"The {kind}s, with commas or repeated. Default: the preset's, or params.yaml's."
+    text = f"The {kind}s, with commas or repeated. Default: params.yaml's, or the preset's."
     return Option(f"--{kind}s", f"--{kind}", f"-{kind[0]}", metavar="NAMES", help=text)
 
 
@@ -93,7 +93,8 @@ def sweep(
     """Train several methods, holding out each domain in turn.
 
     Each method on each dataset is one DVC experiment, with a run for each held-out domain, draw
-    and trial. Settings come from params.yaml, then the preset, then the options.
+    and trial. The options outrank params.yaml. What both leave null comes from the preset, or is
+    chosen to suit the dataset.
 
     Only what is missing is trained. So the same command resumes after an interruption, and more
     methods or trials can be added later.

@@ -41,10 +41,6 @@ def inapplicable_reasons(settings: Settings, workspace: Workspace) -> dict[str, 
     return dict(sorted(_obstacles(methods, _count_training_domains(settings, workspace)).items()))
 
 
-def inapplicable_methods(settings: Settings, workspace: Workspace) -> list[str]:
-    return list(inapplicable_reasons(settings, workspace))
-
-
 def _remedy(reasons: set[str], kind: str) -> str:
     if kind != "patches":
         more = "Train on more domains, or choose" if NEEDS_TWO_DOMAINS in reasons else "Choose"

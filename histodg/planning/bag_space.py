@@ -6,7 +6,6 @@ They were chosen on validation scores alone, with `python -m benchmarks.bags_def
 from histodg.hyperparameters import SHARED, Hyperparameter, Space, choice, pow10
 from histodg.planning.frozen_space import frozen_space
 
-BAG_STEPS = 100
 BAG_CHECKPOINTS = 10
 BAG_RATE_FACTOR = 60
 """A rule's other rates keep the ratio to `lr` that they have in fine-tuning."""

@@ -1,5 +1,7 @@
 """Refusing wrong settings before any work."""
 
+from collections.abc import Iterable
+
 from histodg._util.progress import say
 from histodg.config import Settings
 from histodg.dataset import Recipe
@@ -7,6 +9,7 @@ from histodg.errors import UserError
 from histodg.hyperparameters import draw_values
 from histodg.planning.applicability import inapplicable_reasons, resolve_methods
 from histodg.planning.datasets import registered_source
+from histodg.planning.resolved import ResolvedMethod
 from histodg.planning.robust import describe_recipe
 from histodg.planning.roles import roles_of
 from histodg.runs.measures import MEASURES
@@ -21,6 +24,8 @@ def check_settings(settings: Settings, workspace: Workspace) -> None:
     methods = resolve_methods(settings, workspace)
     for name, reason in inapplicable_reasons(settings, workspace).items():
         say(f"note: {name} {reason}, so it is not applicable and left out.")
+    if unused := unused_hyperparameters(settings, workspace):
+        say(f"note: None of these methods has {' or '.join(unused)}, which is for other methods.")
     if (
         settings.report.selection == "leave-one-domain-out"
         and not settings.sweep.leave_one_domain_out
@@ -41,7 +46,7 @@ def check_settings(settings: Settings, workspace: Workspace) -> None:
     for method in methods:
         if method.method.recipe:
             say(f"note: {describe_recipe(method.method.name, settings.train, method.train)}")
-        values = draw_values(method.space(Recipe()), 0, 0, settings.fixed_hparams)
+        values = draw_values(method.space(Recipe()), 0, 0, settings.fixed_hparams, settings.search)
         for name, steps in values.items():
             if name.endswith("warmup_steps") and int(steps) >= method.train.steps:
                 say(
@@ -50,6 +55,35 @@ def check_settings(settings: Settings, workspace: Workspace) -> None:
                 )
     for backbone in {method.backbone.version: method.backbone for method in methods}.values():
         backbone.check()
+
+
+def unused_hyperparameters(settings: Settings, workspace: Workspace) -> list[str]:
+    """Return the dotted names in `hparams` and `search` that none of the methods has."""
+    methods = [ResolvedMethod.of(name, settings, workspace) for name in settings.algorithms]
+    used = {name for method in methods for name in method.space(Recipe())}
+    given = {"hparams": settings.fixed_hparams, "search": settings.search}
+    return [f"{group}.{n}" for group, names in given.items() for n in names if n not in used]
+
+
+def require_hyperparameters(
+    changes: Iterable[str], settings: Settings, workspace: Workspace
+) -> None:
+    """Refuse a hyper-parameter that a command's `changes` set, and that none of its methods has."""
+    resolve_methods(settings, workspace, training_domains=2)  # a misspelt name has its own message
+    refuse_unused(changes, unused_hyperparameters(settings, workspace))
+
+
+def refuse_unused(changes: Iterable[str], unused: Iterable[str]) -> None:
+    """Refuse those of the `unused` hyper-parameters that `changes` set.
+
+    One that stands in params.yaml passes, since that file also serves sweeps of other methods.
+    """
+    changed = {".".join(change.split(".")[:2]) for change in changes}
+    if names := [n for n in unused if n in changed or n.partition(".")[0] in changed]:
+        raise UserError(
+            f"{', '.join(names)} would change nothing, as none of the chosen methods has such a "
+            "hyper-parameter. `histodg algorithms` lists those of each method."
+        )
 
 
 def check_selectable(settings: Settings, workspace: Workspace) -> None:

@@ -3,13 +3,11 @@
 They were chosen on the simulator alone, with `python -m benchmarks.frozen_defaults`.
 """
 
+from histodg.defaults import PAPER_STEPS
 from histodg.hyperparameters import Hyperparameter, Space, pow2
 
-FROZEN_STEPS = 250
-"""More steps raise validation F1 by 0.2 points at most."""
 FROZEN_CHECKPOINTS = 25
 """Scoring features is cheap, and an adapter can overfit within a few epochs."""
-PAPER_STEPS = 5000
 
 RATE_FACTOR = 20
 """A new layer needs higher rates than pretrained ones."""

@@ -17,7 +17,7 @@ from histodg.planning.datasets import kind_of
 from histodg.planning.frozen_space import frozen_space
 from histodg.planning.methods import Method
 from histodg.planning.parts import HEAD_RATE, PARTS, SCANNER_AUG, SWAD
-from histodg.planning.robust import ROBUST_SPACE, brought_settings, takes_lora
+from histodg.planning.robust import ROBUST_SPACE, takes_lora, with_robust_settings
 from histodg.plugins import load_plugins, version_of
 from histodg.runs.features import FeaturePart
 from histodg.runs.record import (
@@ -38,6 +38,7 @@ class ResolvedMethod:
     """A method with the backbone and the normalization that these settings give it."""
 
     method: Method
+    workspace: Workspace
     backbone: BackboneSource
     normalization: Normalization | None
     frozen_steps: int | None = None
@@ -57,9 +58,11 @@ class ResolvedMethod:
         if (kind := kind_of(settings, workspace)) != "patches":
             train = bag_settings(train, kind)
             if kind == "bags" or bag_obstacle(method, kind):
-                return cls(method, NO_BACKBONE, None, train.steps, train, own_head_rate, kind)
+                return cls(
+                    method, workspace, NO_BACKBONE, None, train.steps, train, own_head_rate, kind
+                )
         if method.recipe:
-            train = train.model_copy(update=brought_settings(train, method.backbone))
+            train = with_robust_settings(settings, method.backbone)
         backbone = method.backbone or train.backbone
         source = partial(resolve_backbone, backbone, workspace.main, train.ssl_weights)
         if method.recipe and (train.frozen or not takes_lora(backbone, source())):
@@ -67,6 +70,7 @@ class ResolvedMethod:
         lora, normalizer = bool(method.tuning) and not train.frozen, method.normalizer
         return cls(
             method,
+            workspace,
             source(input_size=train.input_size, standardize=train.standardize, lora=lora),
             Normalization.of(normalizer, settings.shards, workspace) if normalizer else None,
             train.steps if train.frozen else None,

@@ -1,13 +1,14 @@
 """The recommended recipe: parts and settings for someone who wants a model, not a benchmark."""
 
-from histodg.config import TrainSettings
+from histodg._util.yaml_text import yaml_value
+from histodg.config import Settings, TrainSettings
+from histodg.defaults import BACKBONE, BACKBONE_SIZE
 from histodg.hyperparameters import Hyperparameter, Space, pow2, pow10
 from histodg.models import BackboneSource
 from histodg.models.blocks import transformer_layers
 from histodg.planning.parts import AVERAGED, HEAD_RATE, LORA, SCANNER_AUG
 
 ROBUST = "Robust"
-BACKBONE = "facebook/dinov2-small"
 
 ROBUST_PARTS = {
     "augmenter": "HEDJitter",
@@ -22,7 +23,8 @@ ROBUST_SPACE: Space = {
 }
 ROBUST_SETTINGS: dict[str, object] = {
     "backbone": BACKBONE,
-    "input_size": 112,
+    "frozen": False,
+    "input_size": BACKBONE_SIZE,
     "standardize": "patch",
     "steps": 150,
     "balance_classes": True,
@@ -30,21 +32,14 @@ ROBUST_SETTINGS: dict[str, object] = {
     "zero_head": True,
 }
 
-DEMO_VALUES: dict[str, tuple[object, ...]] = {"backbone": ("tiny",), "steps": (160, 320)}
-"""What a new params.yaml holds, in any release. They are the demo's, and nobody's choice."""
 
-
-def brought_settings(train: TrainSettings, own_backbone: str | None) -> dict[str, object]:
-    """Those of the recipe's `train` settings that the user has not set."""
-
-    def is_set(name: str) -> bool:
-        untouched = DEMO_VALUES.get(name, (TrainSettings.model_fields[name].default,))
-        return name in train.model_fields_set and getattr(train, name) not in untouched
-
-    brought = {name: value for name, value in ROBUST_SETTINGS.items() if not is_set(name)}
-    if (own_backbone or brought.get("backbone", train.backbone)) != BACKBONE:
-        brought.pop("input_size", None)
-    return brought
+def with_robust_settings(settings: Settings, own_backbone: str | None) -> TrainSettings:
+    """Return `settings.train` with the recipe's values wherever the user has set none."""
+    brought = {n: value for n, value in ROBUST_SETTINGS.items() if settings.is_unset(f"train.{n}")}
+    backbone = own_backbone or brought.get("backbone", settings.train.backbone)
+    if backbone != BACKBONE and "input_size" in brought:
+        brought["input_size"] = None
+    return settings.train.model_copy(update=brought)
 
 
 _transformers: dict[str, bool] = {}
@@ -58,15 +53,14 @@ def takes_lora(name: str, source: BackboneSource) -> bool:
 
 
 def describe_recipe(name: str, given: TrainSettings, used: TrainSettings) -> str:
-    """Which of its settings a run has, and which of the user's take their place."""
-    brought, kept = list[str](), list[str]()
+    """Tell which of the recipe's settings a run has, and which of the user's take their place."""
+    brought, kept = [], []
     for setting, own in ROBUST_SETTINGS.items():
         value = getattr(used, setting)
-        if value == own:
-            brought += [f"train.{setting}={str(value).lower()}"] * (
-                value != getattr(given, setting)
-            )
-        elif value is not None:
-            kept.append(f"train.{setting}={value}")
+        assignment = f"train.{setting}={yaml_value(value)}"
+        if value == own and value != getattr(given, setting):
+            brought.append(assignment)
+        elif value not in (own, None):
+            kept.append(assignment)
     yours = f" It keeps your {' and '.join(kept)}." if kept else ""
     return f"{name} brings {', '.join(brought) or 'no settings'}.{yours}"

@@ -1,18 +1,20 @@
 """From settings to the runs that they ask for."""
 
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from itertools import product
 
-from histodg.config import Settings
+from histodg.config import Settings, SplitSettings
 from histodg.hyperparameters import draw_values
-from histodg.planning.applicability import inapplicable_methods, resolve_methods
+from histodg.planning.applicability import resolve_methods
 from histodg.planning.bags import bag_protocol
 from histodg.planning.checks import check_settings
 from histodg.planning.frozen_space import FROZEN_CHECKPOINTS
 from histodg.planning.resolved import ResolvedMethod
 from histodg.planning.roles import Design, held_out_sets, roles_of
 from histodg.runs.record import CodeStamp, DataStamp, Protocol, RunSpec
-from histodg.shards.index import Description, Location, read_description
+from histodg.shards.index import PATCHES_FILE, Description, Location, read_description
+from histodg.shards.splits import split_version
 from histodg.workspace import ORIGINAL, Workspace
 
 __all__ = [
@@ -20,7 +22,6 @@ __all__ = [
     "ResolvedMethod",
     "check_settings",
     "held_out_sets",
-    "inapplicable_methods",
     "plan_features",
     "plan_runs",
     "resolve_methods",
@@ -49,6 +50,12 @@ def plan_features(specs: Sequence[RunSpec], settings: Settings, workspace: Works
     frozen = {(s.method, *s.held_out): s for s in specs if s.protocol.frozen}.values()
     methods = {m: ResolvedMethod.of(m, settings, workspace) for m in {s.method for s in frozen}}
     return sorted({part.name for s in frozen for part in methods[s.method].feature_parts(s)})
+
+
+@lru_cache
+def _split_version(location: Location, fingerprint: str, split: SplitSettings) -> int:
+    """Read the index once for each `fingerprint` of the shards, and not once for each method."""
+    return split_version(location, split) if (location.index / PATCHES_FILE).is_file() else 1
 
 
 def runs_of(
@@ -88,7 +95,12 @@ def runs_of(
         kind=info.kind,
         **info.model_dump(include={"domains", "classes", "positive", "synthetic", "from_tcga"}),
     )
-    code = CodeStamp(training=TRAINING_VERSION, method=resolved.version)
+    location = Location.of(resolved.workspace, info.name)
+    code = CodeStamp(
+        training=TRAINING_VERSION,
+        method=resolved.version,
+        splits=_split_version(location, description.fingerprint, settings.split),
+    )
     space, roles = resolved.space(info.recipe), roles_of(settings, info.domains)
     for trial, draw in product(range(sweep.trials), range(sweep.draws)):
         hparams = draw_values(space, draw, trial, settings.fixed_hparams, settings.search)

@@ -11,6 +11,7 @@ from histodg._util.stored import Stored
 from histodg.config import Borders, Standardize
 from histodg.config import Metric as Metric
 from histodg.hyperparameters import Value
+from histodg.runs.components import Components
 from histodg.runs.measures import mean_defined
 
 Part = Literal["all", "in", "out"]
@@ -83,6 +84,8 @@ class CodeStamp(BaseModel):
     """The version of the training code."""
     method: str
     """A digest of the versions of the rule, stain treatments, backbone and weights."""
+    splits: int = 1
+    """The version of the validation splits. It is raised only for datasets whose splits changed."""
 
 
 class Roles(BaseModel):
@@ -189,6 +192,11 @@ class Checkpoint(BaseModel):
     """By each of the spec's `validation_domains`."""
     in_domain: dict[str, Scores] = Field(default={}, exclude_if=lambda scores: not scores)
     """Where other domains validate: the training domains' parts set aside, beside `held_out`."""
+    leave_fold_out: list[Scores] = Field(default=[], exclude_if=lambda scores: not scores)
+    """With one training domain: its validation scores with each fifth of the patients left out.
+
+    They let the domain gap be measured without the luck of selection.
+    """
     held_out: dict[str, dict[Part, Scores]] = {}
     """By held-out domain. Empty at a checkpoint that no selection rule can pick."""
 
@@ -241,8 +249,10 @@ class Averaging(BaseModel):
 
 
 class RunRecord(Stored):
-    format: int = 2
+    format: int = 3
     spec: RunSpec
+    components: Components | None = None
+    """None before format 3."""
     measures: list[Metric] = ["accuracy", "f1"]
     """Those that were taken at each validation, and so can select a checkpoint."""
     status: Literal["finished", "diverged"]

@@ -1,10 +1,12 @@
 """From a request to the cells of its sweep."""
 
 from collections.abc import Mapping
+from itertools import product
 
 from histodg._util.progress import say
-from histodg.config import Settings
-from histodg.planning.applicability import inapplicable_reasons
+from histodg.config import Settings, describe_defaults
+from histodg.planning.applicability import inapplicable_reasons, resolve_methods
+from histodg.planning.checks import refuse_unused, unused_hyperparameters
 from histodg.planning.specs import check_settings, plan_features, plan_runs
 from histodg.plugins import untracked_plugins
 from histodg.runs.record import RunSpec
@@ -14,18 +16,17 @@ from histodg.sweep.orders import Cell
 from histodg.sweep.request import SweepRequest
 from histodg.workspace import Workspace
 from histodg.workspace.catalog import require_dataset
-from histodg.workspace.template import require_current_pipeline
 
 
 def check_request(workspace: Workspace, request: SweepRequest) -> None:
     """Everything that can be refused, or must be said, before any work."""
-    # The first release's stages do not depend on the roles, so DVC would miss a change.
-    if any(names for _, names in request.settings.domains):
-        require_current_pipeline(workspace, "Giving domains their roles")
     for dataset in request.datasets:
         require_dataset(workspace, dataset)
         require_read_correctly(workspace, dataset)
+    require_hyperparameters_used(workspace, request)
     for dataset in request.datasets:
+        if defaults := describe_defaults(request.on(dataset)):
+            say(defaults)
         for changes in request.combinations:
             check_settings(request.on(dataset, changes), workspace)
         if warning := resharding_warning(workspace, dataset, request.settings.shards):
@@ -35,6 +36,16 @@ def check_request(workspace: Workspace, request: SweepRequest) -> None:
             f"warning: git does not track {', '.join(map(str, untracked))}. The sweep's "
             "experiments get a copy, but `dvc exp run --queue` would not: run `git add plugins`."
         )
+
+
+def require_hyperparameters_used(workspace: Workspace, request: SweepRequest) -> None:
+    """Refuse a hyper-parameter that the command sets, and that no cell of its sweep has."""
+    unused = []
+    for dataset, changes in product(request.datasets, request.combinations):
+        settings = request.on(dataset, changes)
+        resolve_methods(settings, workspace)  # a misspelt name has its own message
+        unused.append(set(unused_hyperparameters(settings, workspace)))
+    refuse_unused(request.changed, sorted(set.intersection(*unused)))
 
 
 def cells_of(workspace: Workspace, request: SweepRequest) -> list[Cell]:

@@ -6,7 +6,7 @@ from typing import TypedDict
 
 
 class SweepOptions(TypedDict, total=False):
-    """Which runs: params.yaml, then the preset, then the others."""
+    """Which runs to make. These options outrank params.yaml, whose nulls the preset fills."""
 
     datasets: Sequence[str]
     algorithms: Sequence[str]

@@ -4,11 +4,13 @@ from collections.abc import Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 
+from pydantic import Field
+
 from histodg._util.files import digest
 from histodg._util.processes import Nodes
 from histodg._util.progress import say
 from histodg._util.stored import Stored
-from histodg._util.yaml_text import apply_changes, edit_params, parse_yaml
+from histodg._util.yaml_text import edit_params, parse_yaml
 from histodg.config import Settings, parse_settings
 from histodg.errors import DamagedFile
 from histodg.runs.store import Needs
@@ -20,6 +22,8 @@ class Sweep(Stored):
     format: int = 1
     params: str
     """The text of params.yaml with the sweep's changes."""
+    kinds: dict[str, str] = Field(default={}, exclude_if=lambda kinds: not kinds)
+    """The kind of sample of each dataset that does not hold patches, which its nulls depend on."""
     baseline: str
     """The commit that the experiments are filed under."""
     snapshot: str
@@ -36,7 +40,8 @@ class Sweep(Stored):
 
     @cached_property
     def settings(self) -> Settings:
-        return settings_of(self.params)
+        """The settings for the first dataset. `settings_of` gives those of any cell."""
+        return parse_settings(parse_yaml(self.params), "The sweep's settings", self.kinds)
 
     @property
     def name(self) -> str:
@@ -46,7 +51,7 @@ class Sweep(Stored):
         return edit_params(self.params, _changes_of(cell))
 
     def settings_of(self, cell: Cell) -> Settings:
-        return changed(self.settings, _changes_of(cell))
+        return self.settings.changed(_changes_of(cell))
 
     def needs(self) -> list[tuple[Cell, Needs]]:
         return [(cell, Needs.of(self.settings_of(cell))) for cell in self.cells]
@@ -83,11 +88,5 @@ def _folder(workspace: Workspace) -> Path:
     return workspace.local / "sweeps"
 
 
-def settings_of(params: str) -> Settings:
-    return parse_settings(parse_yaml(params), "The sweep's settings")
-
-
 def changed(settings: Settings, changes: Mapping[str, object]) -> Settings:
-    fields = settings.model_dump(mode="json", exclude_unset=True)
-    apply_changes(fields, changes)
-    return parse_settings(fields, "The sweep's settings")
+    return settings.changed(changes)

@@ -12,9 +12,11 @@ from histodg.planning.specs import plan_runs
 from histodg.render.formats import text_table
 from histodg.render.table import Table, TableEntry, words
 from histodg.runs.finder import RunFinder
+from histodg.runs.measures import MEASURES
 from histodg.runs.store import Needs
 from histodg.shards.current import resharding_warning, why_stale
 from histodg.sources.misread import require_read_correctly
+from histodg.sweep.cells import require_hyperparameters_used
 from histodg.sweep.executor import warn_of_retraining
 from histodg.sweep.request import SweepRequest
 from histodg.workspace import Workspace
@@ -44,28 +46,33 @@ def describe_plan(workspace: Workspace, request: SweepRequest, screen: bool = Fa
             names |= dict.fromkeys(methods)
             reasons = inapplicable_reasons(settings, workspace).items()
             notes |= dict.fromkeys(f"Not applicable: {name} {why}." for name, why in reasons)
-    settings, train = request.settings, request.settings.train
-    design = (
-        f"Draws: {settings.sweep.draws}. Trials: {settings.sweep.trials}. Steps: {train.steps}. "
-        + " ".join(dict.fromkeys(_network(workspace, request.on(d)) for d in request.datasets))
-    )
+    require_hyperparameters_used(workspace, request)
+    designs = dict.fromkeys(_design(workspace, request.on(d)) for d in request.datasets)
     header = ["dataset", "domains", "methods", "runs", "finished", "data"]
-    lines = [f"Algorithms: {', '.join(names)}.", design, *notes]
-    return (
-        f"{text_table(Table('plan', 'The plan', header, rows, lines))}\n"
+    lines = [f"Algorithms: {', '.join(names)}.", *designs, *notes]
+    totals = (
         f"{counted(cells, 'experiment')}, {runs} runs: {finished} finished, "
         f"{runs - finished} to train."
-        + f" Screening needs at most {screened} of the {runs}."
-        * screen
+    )
+    if screen:
+        totals += f" Screening needs at most {screened} of the {runs}."
+    return f"{text_table(Table('plan', 'The plan', header, rows, lines))}\n{totals}"
+
+
+def _design(workspace: Workspace, settings: Settings) -> str:
+    sweep, measure = settings.sweep, MEASURES[settings.report.main_metric]
+    return (
+        f"Draws: {sweep.draws}. Trials: {sweep.trials}. Steps: {settings.train.steps}. "
+        f"{_network(workspace, settings)} Measure: {measure.title}."
     )
 
 
 def _network(workspace: Workspace, settings: Settings) -> str:
     train, kind = settings.train, kind_of(settings, workspace)
     if kind == "patches":
-        return (
-            f"Backbone: {train.backbone}{', frozen' * train.frozen}. Split: by {settings.split.by}."
-        )
+        size = f" at {train.input_size} px" if train.input_size else ""
+        frozen = ", frozen" if train.frozen else ""
+        return f"Backbone: {train.backbone}{size}{frozen}. Split: by {settings.split.by}."
     encoder = f"Backbone: {train.backbone}, frozen" if kind == "slides" else "Stored features"
     return f"{encoder}. Pooling: {train.pooling}. Split: by patient."
 

@@ -5,14 +5,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
 
-from histodg._util.yaml_text import edit_params, plain
-from histodg.config import Settings, load_settings
+from histodg._util.progress import say
+from histodg._util.yaml_text import dotted, edit_params, parse_yaml, plain
+from histodg.config import Settings, load_settings, parse_settings
 from histodg.dataset import SMALL_SUFFIX
+from histodg.defaults import BACKBONE, BACKBONE_SIZE, BAG_STEPS, DEMO, FROZEN_STEPS, PAPER_STEPS
 from histodg.errors import UserError, unknown
-from histodg.planning.bag_space import BAG_STEPS
-from histodg.planning.frozen_space import FROZEN_STEPS
 from histodg.sweep.options import SweepOptions
-from histodg.sweep.plan import changed, settings_of
 from histodg.workspace import Workspace
 
 PAPER_DATASETS = ("camelyon17", "midog22", "histopantum")
@@ -32,17 +31,19 @@ PAPER_SETTINGS: dict[str, object] = {
     "split.validation": 0.2,
     "train.backbone": "resnet50.tv_in1k",
     "train.frozen": False,
-    "train.steps": 5000,
+    "train.steps": PAPER_STEPS,
     "train.eval_every": None,
-    "train.balance_classes": False,
+    "train.balance_classes": None,
     "train.input_size": None,
-    "train.standardize": "backbone",
-    "train.borders": "black",
-    "train.zero_head": False,
+    "train.standardize": None,
+    "train.borders": None,
+    "train.zero_head": None,
     "hparams": {"train_context": False, "train_projector": False},
     "search": {},
     "report.selection": "training-domain",
+    # F1, spelt as no measure at all, which is part of its experiments' names.
     "report.metric": None,
+    "defaults.report.metric": None,
     "report.select_by": "own",
     "report.part": "in",
     "report.by": "sample",
@@ -91,7 +92,7 @@ WILDS_SETTINGS: dict[str, object] = {
     "sweep.trials": 3,
     "sweep.leave_one_domain_out": False,
     "split.by": "patch",
-    # The paper's network and schedule: params.yaml ships with the demo's.
+    # The paper's network and schedule.
     **{name: value for name, value in PAPER_SETTINGS.items() if name.startswith("train.")},
     "report.selection": "training-domain",
     "report.metric": "accuracy",
@@ -114,6 +115,8 @@ PRESETS = {
     "slides": SLIDES_SETTINGS,
     "wilds": WILDS_SETTINGS,
 }
+MEANT_BY_PRESET = ("dataset", "train.frozen")
+"""Naming a preset chooses these as plainly as `-S` does, so params.yaml does not outrank it."""
 
 
 @dataclass(frozen=True)
@@ -121,16 +124,18 @@ class SweepRequest:
     datasets: list[str]
     params: str
     settings: Settings
-    """Its `algorithms` are the sweep's."""
+    """They are resolved for the first dataset, and their `algorithms` are the sweep's."""
     choices: Mapping[str, Sequence[object]]
     """The settings that take several values."""
+    changed: Sequence[str] = ()
+    """The dotted names of the settings that the command itself gave."""
 
     @property
     def combinations(self) -> list[dict[str, object]]:
         return [dict(zip(self.choices, v, strict=True)) for v in product(*self.choices.values())]
 
     def on(self, dataset: str, changes: Mapping[str, object] | None = None) -> Settings:
-        return changed(self.settings, {**(changes or {}), "dataset": dataset})
+        return self.settings.changed({**(changes or {}), "dataset": dataset})
 
 
 def request_of(workspace: Workspace, options: SweepOptions) -> SweepRequest:
@@ -159,7 +164,7 @@ def make_request(
     changes: Mapping[str, object] | None = None,
     choices: Mapping[str, Sequence[object]] | None = None,
 ) -> SweepRequest:
-    """params.yaml, then the preset, then the changes, then the names."""
+    """The names and changes come first, then params.yaml, then the preset, then the defaults."""
     if preset is not None and preset not in PRESETS:
         raise unknown("preset", preset, PRESETS)
     own, changes, choices = (
@@ -175,15 +180,21 @@ def make_request(
     if algorithms:
         changes["algorithms"] = _names(algorithms)
         choices.pop("algorithms", None)
-    params = edit_params(workspace.params.read_text("utf-8"), PRESETS[preset] if preset else {})
-    params = edit_params(params, changes)
-    settings = settings_of(params)
-    default = [settings.dataset]
+    params = workspace.params.read_text("utf-8")
+    if preset:
+        params = _with_preset(params, preset, own.preset_wins, changes)
     if preset == "paper" and "dataset" not in changes:
         # The small ones first: they show soonest whether the whole is worth waiting for.
-        default = [name + suffix for suffix in (SMALL_SUFFIX, "") for name in PAPER_DATASETS]
-    request = SweepRequest(datasets or default, params, settings, choices)
-    for each in (request.on(default[0], changes) for changes in request.combinations):
+        datasets = datasets or [name + end for end in (SMALL_SUFFIX, "") for name in PAPER_DATASETS]
+    if datasets:
+        changes["dataset"] = datasets[0]
+    params = edit_params(params, changes)
+    settings = parse_settings(parse_yaml(params), "The sweep's settings", own.resolution.kinds)
+    datasets = datasets or [settings.dataset]
+    if preset and (pretrained := _pretrained_for_demo(settings, datasets)):
+        params, settings = edit_params(params, pretrained), settings.changed(pretrained)
+    request = SweepRequest(datasets, params, settings, choices, list(changes))
+    for each in (request.on(datasets[0], changes) for changes in request.combinations):
         if (each.shards, each.simulator) != (own.shards, own.simulator):
             raise UserError(
                 "All runs of a sweep share the workspace's shards. Change `shards` and "
@@ -192,6 +203,36 @@ def make_request(
         if each.report.selection == "leave-one-domain-out" and not each.sweep.leave_one_domain_out:
             raise UserError("report.selection needs extra runs here. Add --leave-one-domain-out.")
     return request
+
+
+def _with_preset(params: str, preset: str, wins: bool, changes: Mapping[str, object]) -> str:
+    """Return params.yaml with the preset's values wherever the user has set none."""
+    replaced = edit_params(params, PRESETS[preset])
+    if wins:
+        return replaced
+    offered = dotted(parse_yaml(replaced))
+    kept = {
+        name: value
+        for name, value in dotted(parse_yaml(params)).items()
+        if value not in (None, []) and value != offered.get(name) and name not in MEANT_BY_PRESET
+    }
+    if names := [name for name in kept if name not in changes]:
+        say(
+            f"note: params.yaml sets {', '.join(names)}, which the preset {preset} leaves as it "
+            "is. Write null there for the preset's value."
+        )
+    return edit_params(replaced, kept)
+
+
+def _pretrained_for_demo(settings: Settings, datasets: Sequence[str]) -> dict[str, object]:
+    """Return the changes that keep a preset off the demo's untrained network, if it needs any."""
+    on_demo = any(name.removesuffix(SMALL_SUFFIX) == DEMO for name in datasets)
+    has_own_default = "train.backbone" in dotted(settings.defaults)
+    if not on_demo or has_own_default or not settings.is_unset("train.backbone"):
+        return {}
+    if settings.is_unset("train.input_size"):
+        return {"train.backbone": BACKBONE, "train.input_size": BACKBONE_SIZE}
+    return {"train.backbone": BACKBONE}
 
 
 def _check_choices(name: str, values: Sequence[object]) -> None:

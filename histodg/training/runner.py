@@ -18,6 +18,7 @@ from histodg._util.progress import Tell, say
 from histodg.algorithms.distributed import World
 from histodg.config import Metric, Settings
 from histodg.errors import UserError
+from histodg.planning.components import components_of
 from histodg.planning.specs import ResolvedMethod
 from histodg.planning.twins import announce
 from histodg.runs.features import FeaturePart, Making
@@ -179,6 +180,7 @@ class Runner:
             )
         record = RunRecord(
             spec=spec,
+            components=components_of(resolved, spec),
             measures=list(MEASURES),
             status="diverged" if outcome.diverged else "finished",
             checkpoints=history.checkpoints,

@@ -9,9 +9,9 @@ import time
 from contextlib import contextmanager, suppress
 
 import psutil
+from small import use_tiny
 
 from histodg._util.git import git
-from histodg._util.yaml_text import edit_params
 from histodg.runs.experiments import experiment_names
 from histodg.sweep.gather import gather_runs
 from histodg.workspace import Workspace
@@ -30,8 +30,7 @@ EIGHT_CELLS = ("--datasets", "demo,demo_small", "--algorithms", "ERM,Gated,CORAL
 
 def small_workspace(folder, **changes):
     workspace = create_workspace(folder)
-    params = edit_params(workspace.params.read_text("utf-8"), {**SMALL, **changes})
-    workspace.params.write_text(params, "utf-8")
+    use_tiny(workspace.root, **{**SMALL, **changes})
     return workspace
 
 

@@ -34,8 +34,10 @@ def test_options_narrow_and_widen_the_preset(sweep):
     assert "2 experiments, 60 runs" in sweep(*narrow, "--trials", "1", "--leave-one-domain-out")
 
 
-def test_the_preset_overrides_params_and_changes_override_the_preset(workspace):
-    workspace.params.write_text(workspace.params.read_text().replace("lr: null", "lr: 0.1"))
+def test_a_preset_fills_what_params_and_changes_leave_open(workspace, capsys):
+    workspace.params.write_text(
+        workspace.params.read_text().replace(" dropout: null", " dropout: 0.1")
+    )
     changes = parse_changes(["train.steps=10", "+hparams.weight_decay=1e-5"])
     settings = make_request(workspace, "paper", changes=changes).settings
 
@@ -49,7 +51,8 @@ def test_the_preset_overrides_params_and_changes_override_the_preset(workspace):
         resolved.method.name: draw_values(resolved.space(Recipe()), 0, 0, settings.fixed_hparams)
         for resolved in resolve_methods(settings, workspace)
     }
-    assert len(drawn) == 30
+    assert len(drawn) == 30 and settings.report.metric is None
+    assert drawn["ERM"]["dropout"] == 0.1 and "sets hparams.dropout," in capsys.readouterr().err
     assert (drawn["ERM"]["lr"], drawn["ERM"]["weight_decay"]) == (5e-5, 1e-5)
     assert drawn["ARM"]["train_context"] is drawn["SelfReg"]["train_projector"] is False
 
@@ -65,8 +68,10 @@ def test_the_preset_overrides_params_and_changes_override_the_preset(workspace):
         ("--preset papers", "Did you mean 'paper'"),
         ("-S train.step=3", "Did you mean 'train.steps'"),
         ("-S hparams.lrr=3", "Did you mean 'lr'"),
+        ("-a ERM -S hparams.penalty_weight=3", "hparams.penalty_weight would change nothing"),
+        ("-a ERM -S search.tau.uniform=[0,1] --dry-run", "search.tau would change nothing"),
         ("-S train.steps", "NAME=VALUE"),
-        ("-S train.steps.first=1", "not a section"),
+        ("-S train.views.first=1", "not a section"),
         ("-S algorithms=[ERM", "not valid YAML"),
         ("-S simulator.sites=5", "in params.yaml, not with -S"),
         ("-S report.selection=leave-one-domain-out", "Add --leave-one-domain-out"),
