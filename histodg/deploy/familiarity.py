@@ -19,16 +19,18 @@ from torch import Tensor
 COMPONENTS = 32
 SAMPLES_PER_COMPONENT = 4
 FALSE_ALARMS = 0.01
-"""If patients' distances were normal. They are skewed, and this keeps the true rate near 5%."""
-LEAST_FREEDOM = 2
+"""The rate for normal distances. Patients' are skewed, which brings the true rate near 5%."""
+LEAST_DOF = 2
 
 Descriptions = Mapping[str, Tensor]
-"""By the way of describing: a row a sample."""
+"""For each way of describing samples, such as `features`, a matrix with a row for each sample."""
 Distances = NDArray[np.float32]
 
 
 @dataclass(frozen=True)
 class Judgement:
+    """An input's mean distance from the training data, and the most that is usual."""
+
     distance: float
     limit: float
 
@@ -48,11 +50,12 @@ class Limit(BaseModel):
     samples: float
     """The harmonic mean of their numbers of samples."""
     freedom: int
+    """The degrees of freedom of `between`."""
 
     @classmethod
     def of(cls, distances: Distances, patients: NDArray[np.integer], domains: int) -> "Limit":
-        """A prediction interval. With too few patients each sample is one, which is wider."""
-        if len(np.unique(patients)) - domains < LEAST_FREEDOM:
+        """Fits a prediction interval. With too few patients each sample counts as one."""
+        if len(np.unique(patients)) - domains < LEAST_DOF:
             patients = np.arange(len(distances))
         by_patient = pd.Series(distances, dtype=float).groupby(patients)
         means, sizes = by_patient.mean(), by_patient.size()
@@ -67,7 +70,7 @@ class Limit(BaseModel):
         )
 
     def judge(self, slides: Sequence[Distances]) -> Judgement:
-        """Of one slide or of several, which may all be of one patient."""
+        """Judges one slide or several together, allowing that all may be of one patient."""
         fewer = max(1 / sum(map(len, slides)) - 1 / self.samples, 0)
         margin = (
             stdtrit(self.freedom, 1 - FALSE_ALARMS) * (self.between + fewer * self.within) ** 0.5
@@ -77,18 +80,20 @@ class Limit(BaseModel):
 
 @dataclass(frozen=True)
 class DomainSample:
+    """The descriptions of some of one domain's training and validation samples."""
+
     training: Descriptions
     validation: Descriptions
     patients: NDArray[np.integer]
-    """Numbers for those of the validation samples, which no other domain uses."""
+    """The patient of each validation sample, as a number that no other domain uses."""
 
 
 @dataclass(frozen=True)
 class ShiftDetector:
-    """Means and principal axes, from which no training sample can be had back."""
+    """Measures how far samples lie from the training domains, by their means and principal axes."""
 
     tensors: Mapping[str, Tensor]
-    """By `WAY.FIELD`, with a row for each domain."""
+    """The tensors are named `WAY.FIELD`, and have a row for each domain."""
 
     @classmethod
     def fit(cls, domains: Sequence[DomainSample]) -> tuple["ShiftDetector", Limit]:
@@ -115,7 +120,7 @@ class ShiftDetector:
 
 
 def appearance(pixels: Tensor) -> Tensor:
-    """The colour, contrast and sharpness of each of N × H × W × 3 bytes."""
+    """Describes the colour, contrast and sharpness of each of N × H × W × 3 bytes."""
     red, green, blue = pixels.float().unbind(3)
     planes = torch.stack([(red + green + blue) / 3, red - green, blue - (red + green) / 2], 1)
     variances, means = torch.var_mean(planes, (2, 3))
@@ -130,7 +135,7 @@ def appearance(pixels: Tensor) -> Tensor:
 
 
 def _gaussians(domains: Sequence[Tensor]) -> dict[str, Tensor]:
-    """Probabilistic PCA: each domain's main axes, and one variance for all other directions."""
+    """Fits probabilistic PCA: each domain's main axes, and one variance for all other directions."""
     scale = torch.cat([rows - rows.mean(0) for rows in domains]).square().mean(0).sqrt()
     scale = scale.clamp_min(0.01 * scale.mean() + 1e-12)
     width = len(scale)
@@ -148,7 +153,7 @@ def _gaussians(domains: Sequence[Tensor]) -> dict[str, Tensor]:
 
 
 def _log_distances(fitted: Mapping[str, Tensor], rows: Tensor) -> Tensor:
-    """Domains × samples."""
+    """Returns the log squared Mahalanobis distances, as domains × samples."""
     offsets = (rows.cpu().double() - fitted["centres"][:, None]) / fitted["scale"]
     along = offsets @ fitted["axes"].double().mT
     squares = (offsets.square().sum(2) - along.square().sum(2)) / fitted["rests"]

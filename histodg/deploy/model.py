@@ -71,6 +71,8 @@ class Scored:
 
 @dataclass(frozen=True)
 class ScoredBag(Scored):
+    """What a model makes of one slide."""
+
     attention: Floats | None
     """The weight of each of the bag's rows, summing to 1. None if the pooling weighs no rows."""
 
@@ -172,11 +174,14 @@ class Model:
     def columns(self, scored: Scored) -> dict[str, Any]:
         """Returns a table's columns: `prediction`, each `p_CLASS`, and `distance` if known."""
         probabilities = scored.probabilities
-        return {
-            "prediction": [self.classes[answer] for answer in self.answers(probabilities)],
-            **{f"p_{name}": probabilities[:, number] for number, name in enumerate(self.classes)},
-            **({} if scored.distances is None else {"distance": scored.distances}),
+        columns: dict[str, Any] = {
+            "prediction": [self.classes[answer] for answer in self.answers(probabilities)]
         }
+        for number, name in enumerate(self.classes):
+            columns[f"p_{name}"] = probabilities[:, number]
+        if scored.distances is not None:
+            columns["distance"] = scored.distances
+        return columns
 
     def judge(self, distances: Distances | None) -> Judgement | None:
         """Tells whether one slide is unlike the training data, if the model has that check."""
@@ -359,6 +364,7 @@ def _require_plugins(card: ModelCard, path: Path) -> None:
 
 
 def describe_bag(features: NDArray[np.floating]) -> Descriptions:
+    """Describes a slide to the shift detector, by the mean of its features."""
     return {"features": torch.from_numpy(features.mean(0, np.float32, keepdims=True))}
 
 

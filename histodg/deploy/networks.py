@@ -15,16 +15,16 @@ from histodg.models.pooling import POOLINGS, Pooling
 from histodg.runs.record import RunSpec
 
 FROZEN_PREFIX = "frozen."
-"""Before the names of a frozen backbone's weights, which an ensemble's members share."""
+"""It begins the names of a frozen backbone's weights, which an ensemble's members share."""
 
 
 def member_prefix(number: int) -> str:
-    """The first member has none, as in a model that is no ensemble."""
+    """Returns what begins the names of a member's weights. The first member's have no prefix."""
     return f"member-{number}." if number else ""
 
 
 class Classifier(nn.Module):
-    """From N × size × size × 3 bytes to logits, with the ensemble and the temperature."""
+    """Maps N × size × size × 3 bytes to logits, through the ensemble and the temperature."""
 
     def __init__(self, card: ModelCard, weights: Mapping[str, Tensor]) -> None:
         super().__init__()
@@ -49,7 +49,7 @@ class Classifier(nn.Module):
 
     @property
     def backbone(self) -> Backbone:
-        """The frozen one, or else the first member's."""
+        """The frozen backbone, or else the first member's."""
         backbone = self.members[0].backbone if self.frozen is None else self.frozen
         assert isinstance(backbone, Backbone)
         return backbone
@@ -61,17 +61,18 @@ class Classifier(nn.Module):
         return self._joined([member(inputs) for member in self.members])
 
     def of_bag(self, bag: Tensor) -> tuple[Tensor, Tensor | None]:
-        """One row of logits, and each row's attention if the pooling weighs them."""
+        """Returns one row of logits, and each tile's attention if the pooling weighs them."""
         logits, attention = [], []
         for member in self.members:
             assert isinstance(member.backbone, Pooling)
             pooled = member.backbone.whole([bag])
             logits.append(member(pooled.features))
-            attention += [] if pooled.attention is None else [pooled.attention]
+            if pooled.attention is not None:
+                attention.append(pooled.attention)
         return self._joined(logits), torch.stack(attention).mean(0) if attention else None
 
     def weights(self) -> dict[str, Tensor]:
-        """Under the names that a model's file has."""
+        """Returns the weights under the names that they have in a model's file."""
         return {
             name: tensor
             for prefix, part in self._parts().items()
@@ -79,8 +80,12 @@ class Classifier(nn.Module):
         }
 
     def _parts(self) -> dict[str, nn.Module]:
-        members = {member_prefix(number): member for number, member in enumerate(self.members)}
-        return {**members, **({} if self.frozen is None else {FROZEN_PREFIX: self.frozen})}
+        parts: dict[str, nn.Module] = {
+            member_prefix(number): member for number, member in enumerate(self.members)
+        }
+        if self.frozen is not None:
+            parts[FROZEN_PREFIX] = self.frozen
+        return parts
 
     def _joined(self, logits: Sequence[Tensor]) -> Tensor:
         joined = logits[0].float()

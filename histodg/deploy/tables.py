@@ -9,6 +9,6 @@ from histodg.render.formats import csv_text
 
 
 def write_csv(table: pd.DataFrame, path: Path, *, force: bool = False) -> None:
-    """What is undefined is left empty."""
+    """Writes the table as CSV, with an empty cell for whatever is undefined."""
     rows = table.astype(object).where(table.notna(), None).itertuples(index=False)
     write_output(path, csv_text(list(table), rows), force=force)
