@@ -10,11 +10,12 @@ stages:
       - data/checked: {cache: false, persist: true}
 
   watch:
-    desc: Note what DVC cannot watch, such as weights and a stain reference that may lie anywhere.
+    desc: Note what DVC cannot watch, such as installed code, and weights that may lie anywhere.
     cmd: python -m stages.watch
     always_changed: true
     deps: [data/checked]
     outs:
+      - data/watched/code: {cache: false, persist: true}
       - data/watched/design: {cache: false, persist: true}
       - data/watched/reference: {cache: false, persist: true}
       - data/watched/weights: {cache: false, persist: true}
@@ -24,6 +25,7 @@ stages:
     cmd: python -m stages.embed
     deps:
       - data/checked
+      - data/watched/code
       - data/watched/design
       - data/watched/reference
       - data/watched/weights
@@ -39,6 +41,7 @@ stages:
     cmd: python -m stages.train
     deps:
       - data/checked
+      - data/watched/code
       - data/watched/design
       - data/watched/reference
       - data/watched/weights
@@ -54,7 +57,7 @@ stages:
   report:
     desc: The table of held-out scores.
     cmd: python -m stages.report
-    deps: [metrics/runs]
+    deps: [data/watched/code, data/watched/design, metrics/runs]
     params: [report]
     outs:
       - metrics/table.md: {cache: false}

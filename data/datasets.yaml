@@ -1,4 +1,5 @@
 # Written by `histodg add`.
 registered: []
+simulated: ["demo"]
 full: ["demo"]
 datasets: ["demo", "demo_small"]

@@ -7,12 +7,20 @@ vars:
   - format: 1
 
 stages:
+  # The locks give an empty folder for each output that is not built yet, so that `dvc pull` passes.
+  # This output takes that folder to the remote even when only this file's stages are pushed.
+  empty:
+    cmd: mkdir -p index/_empty
+    outs: [index/_empty]
+
   simulate:
-    wdir: ..
-    cmd: python -m stages.simulate ${format}
-    deps: [data/checked]
-    params: [simulator, shards.patches, shards.jpeg_quality]
-    outs: [data/shards/demo/original, data/index/demo/original]
+    foreach: ${simulated}
+    do:
+      wdir: ..
+      cmd: python -m stages.simulate ${format}
+      deps: [data/checked]
+      params: [simulator, shards.patches, shards.jpeg_quality]
+      outs: [data/shards/demo/original, data/index/demo/original]
 
   pack:
     foreach: ${registered}

@@ -1,17 +1,26 @@
-"""`histodg upgrade` on the workspace of release 0.1.0. test_release.py runs what it leaves."""
+"""`histodg upgrade` on the workspaces of earlier releases. test_release.py runs what it leaves."""
 
 import pytest
-from released import released_workspace
+from released import RELEASES, released_workspace
 
+from histodg._util.files import digest
 from histodg._util.git import git
 from histodg._util.yaml_text import parse_yaml, read_yaml
 from histodg.config import load_settings
 from histodg.errors import UserError
+from histodg.migrations.templates import released_edition, released_files
 from histodg.shards.current import why_stale
 from histodg.workspace import upgrade
-from histodg.workspace.new_settings import _names, _with_setting
-from histodg.workspace.template import maintained_files, released_files, template_files
-from histodg.workspace.upgrade import require_current_pipeline, upgrade_workspace
+from histodg.workspace.new_settings import REPLACED_BY_ROBUST, _names, _with_setting
+from histodg.workspace.template import (
+    EDITIONS_FILE,
+    PIPELINE_FILES,
+    Editions,
+    maintained_files,
+    require_upgraded,
+    template_files,
+)
+from histodg.workspace.upgrade import upgrade_workspace
 
 OWN_STAGE = "stages:\n  mine:\n    cmd: echo mine\n\n"
 
@@ -28,7 +37,9 @@ def edit(path, old, new):
 
 def contents(study):
     names = git(study.root, "ls-files", "--cached", "--others", "--exclude-standard").splitlines()
-    return {name: (study.root / name).read_bytes() for name in names}
+    return {
+        name: (study.root / name).read_bytes() for name in names if (study.root / name).exists()
+    }
 
 
 def test_the_shipped_base_is_what_the_release_wrote(study):
@@ -45,11 +56,17 @@ def test_an_upgrade_gives_the_template_and_the_same_settings_and_is_idempotent(s
     for name, text in maintained_files().items():
         assert (study.root / name).read_text() == text
     settings.hparams["head_lr"] = None  # listed, so that DVC's -S takes it, and left unset
-    assert load_settings(study.params) == settings
+    added = {"resolution", "defaults", "preset_wins"}
+    assert load_settings(study.params).model_dump(exclude=added) == settings.model_dump(
+        exclude=added
+    )
+    assert not (study.root / "stages" / "common.py").exists()
     offered = _names(parse_yaml(template_files(("params.yaml",))["params.yaml"]))
     assert {n for n in offered if "simulator." not in n} <= set(_names(read_yaml(study.params)))
     lines = iter(study.params.read_bytes().splitlines())
-    assert all(line in lines for line in before["params.yaml"].splitlines())
+    made_null = tuple(f"  {name.partition('.')[2]}:".encode() for name in REPLACED_BY_ROBUST)
+    kept = [line for line in before["params.yaml"].splitlines() if not line.startswith(made_null)]
+    assert all(line in lines for line in kept)
     assert why_stale(study, "synthetic") is None
     assert not git(study.root, "ls-files", "--others", "--exclude-standard")
 
@@ -58,10 +75,38 @@ def test_an_upgrade_gives_the_template_and_the_same_settings_and_is_idempotent(s
     assert contents(study) == after
 
 
+def test_each_file_that_changed_since_815560d_has_its_base_shipped(tmp_path):
+    study = released_workspace(tmp_path, "815560d")
+    held = Editions.read(study.root / EDITIONS_FILE).files
+    for name, text in template_files(PIPELINE_FILES).items():
+        if held[name] != digest(text):
+            assert released_edition(name, held[name]), name
+
+
+@pytest.mark.slow
+def test_a_stage_of_the_users_survives_with_the_module_that_it_imports(tmp_path):
+    study = released_workspace(tmp_path, "815560d")
+    edit(study.root / "dvc.yaml", "stages:\n", OWN_STAGE)
+    (study.root / "stages" / "mine.py").write_text("from stages.common import stage\n")
+    upgrade_workspace(study)
+    template = maintained_files()["dvc.yaml"]
+    assert (study.root / "dvc.yaml").read_text() == template.replace("stages:\n", OWN_STAGE, 1)
+    assert (study.root / "stages" / "common.py").is_file()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("release", RELEASES)
+def test_an_old_stage_asks_for_the_upgrade(tmp_path, shell, release):
+    study = released_workspace(tmp_path, release)
+    for stage in ("check", "report"):
+        output = shell("python", "-m", f"stages.{stage}", cwd=study.root, fails=True)
+        assert "Run `histodg upgrade`" in output and "Traceback" not in output
+
+
 def test_a_new_workspace_is_up_to_date_whatever_its_user_edits(workspace):
     edit(workspace.root / "dvc.yaml", "stages.train", "stages.mine")
     assert upgrade_workspace(workspace).changes == []
-    require_current_pipeline(workspace, "A feature")
+    require_upgraded(workspace)
 
 
 def test_edits_are_merged_and_a_readme_is_left(study, monkeypatch):

@@ -79,12 +79,11 @@ class FusedAdam:
             yield from ((kind, position, tensor) for kind, tensor in state.items())
 
     def state_dict(self) -> dict[str, Any]:
-        """In torch.optim's layout, which older checkpoints have."""
-        return {"state": dict(self._state), "param_groups": [{"lr": g.lr} for g in self.groups]}
+        return {"state": dict(self._state), "rates": [group.lr for group in self.groups]}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        for group, settings in zip(self.groups, saved["param_groups"], strict=True):
-            group.lr = settings["lr"]
+        for group, rate in zip(self.groups, saved["rates"], strict=True):
+            group.lr = rate
         self._state.clear()
         for position, state in saved["state"].items():
             for kind, tensor in self._start(position).items():

@@ -16,8 +16,7 @@ from histodg.plugins.failures import blamed_on
 from histodg.plugins.packages import PACKAGES, Folder, Package
 from histodg.plugins.versions import with_imports
 from histodg.workspace import Workspace
-
-ENTRY_POINTS = "histodg.plugins"
+from histodg.workspace.installed_code import ENTRY_POINTS as ENTRY_POINTS
 
 _folders: dict[Path, Folder] = {}
 

@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from ruamel.yaml import YAML
 
@@ -110,13 +110,17 @@ class Experiments:
 
     def _listing(self, commit: str) -> dict[str, str]:
         (lock,) = self.read([f"{commit}:dvc.lock"])
-        stages = YAML(typ="safe").load(io.BytesIO(lock))["stages"] if lock else {}
-        for output in stages.get("train", {}).get("outs", ()):
-            if output["path"] == "metrics/predictions":
-                with suppress(FileNotFoundError, ValueError):
-                    files = json.loads((self._cache / address(output["md5"])).read_bytes())
-                    return {file["relpath"]: file["md5"] for file in files}
+        if output := locked_outputs(lock).get("metrics/predictions"):
+            with suppress(FileNotFoundError, ValueError):
+                files = json.loads((self._cache / address(output["md5"])).read_bytes())
+                return {file["relpath"]: file["md5"] for file in files}
         return {}
+
+
+def locked_outputs(lock: bytes | None) -> dict[str, dict[str, Any]]:
+    """Returns what the text of a dvc.lock says of each output, by its path."""
+    stages = YAML(typ="safe").load(io.BytesIO(lock))["stages"] if lock else {}
+    return {out["path"]: out for stage in stages.values() for out in stage.get("outs", ())}
 
 
 def _feed(pipe: IO[bytes], objects: Sequence[str]) -> None:

@@ -3,16 +3,16 @@
 For slides that file is an index, and each slide's bag is a shard of its own.
 """
 
-import os
+import json
 import re
-import shutil
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from histodg._util.files import atomic_directory, digest, slug, write_json
+from histodg._util.files import atomic_directory, digest, slug, write_bytes
+from histodg._util.links import link_or_copy
 from histodg._util.stored import Stored
 from histodg.errors import DamagedFile
 from histodg.workspace import Workspace
@@ -22,6 +22,8 @@ FORMAT = 1
 
 BAG_INDEXES = "index"
 """A folder of its own, so that a clone can pull it alone and stream the shards."""
+
+EXPORTS = "feature-lists"
 
 Record = TypeVar("Record", bound=Stored)
 
@@ -138,17 +140,40 @@ def is_bag_index(name: str) -> bool:
 
 
 def export_features(workspace: Workspace, names: Iterable[str]) -> None:
-    """Make these files and their shards, and no others, the embed stage's output."""
+    """Makes these files and their shards, and no others, the embed stage's output."""
+    wanted = sorted(set(names))
+    # `dvc gc` may delete the output's own list, without which it could not be put together again.
+    write_bytes(workspace.local / EXPORTS / f"{digest(wanted)}.json", _list_file(wanted))
+    with atomic_directory(workspace.features) as folder:
+        for name, content in exported_files(workspace, wanted).items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            if isinstance(content, bytes):
+                (folder / name).write_bytes(content)
+            else:
+                link_or_copy(content, folder / name)
+
+
+def exported_files(workspace: Workspace, names: Iterable[str]) -> dict[str, Path | bytes]:
+    """Returns what the embed stage's output holds for these features, by relative path."""
     wanted = sorted(set(names))
     indexes = [find_record(BagIndex, workspace, name) for name in filter(is_bag_index, wanted)]
     shards = {shard.name for index in indexes if index for shard in index.shards}
-    with atomic_directory(workspace.features) as folder:
-        write_json(folder / "files.json", wanted)
-        for name in [*wanted, *shards, *map(BagShard.record_name, shards)]:
-            # There is none where it is streamed, or every run came finished from another clone.
-            for source in find_features(workspace, name)[:1]:
-                (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                try:
-                    os.link(source.resolve(), folder / name)
-                except OSError:
-                    shutil.copyfile(source, folder / name)
+    files: dict[str, Path | bytes] = {"files.json": _list_file(wanted)}
+    for name in [*wanted, *shards, *map(BagShard.record_name, shards)]:
+        # There is none where it is streamed, or every run came finished from another clone.
+        if copies := find_features(workspace, name):
+            files[name] = copies[0]
+    return files
+
+
+def earlier_exports(workspace: Workspace) -> list[list[str]]:
+    """Returns each list of features that has been the embed stage's output on this machine."""
+    lists = []
+    for path in (workspace.local / EXPORTS).glob("*.json"):
+        with suppress(ValueError):
+            lists.append(json.loads(path.read_bytes()))
+    return lists
+
+
+def _list_file(names: list[str]) -> bytes:
+    return (json.dumps(names, indent=1, ensure_ascii=False) + "\n").encode()

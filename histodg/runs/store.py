@@ -158,14 +158,14 @@ def stored_keys(workspace: Workspace) -> list[str]:
 
 
 def export_runs(
-    workspace: Workspace,
-    specs: Sequence[RunSpec],
-    not_applicable: Sequence[str] | Mapping[str, str] = (),
+    workspace: Workspace, specs: Sequence[RunSpec], reasons: Mapping[str, str] | None = None
 ) -> None:
-    """Copy these runs, and no others, from the store to metrics/. A mapping gives reasons too."""
-    reasons = dict(not_applicable) if isinstance(not_applicable, Mapping) else {}
-    runs = {spec.name: spec.key for spec in specs}
-    export_plan(workspace, Plan(runs=runs, not_applicable=list(not_applicable), reasons=reasons))
+    """Copies these runs, and no others, from the store to metrics/.
+
+    `reasons` says why each method that was left out is not applicable.
+    """
+    reasons, runs = dict(reasons or {}), {spec.name: spec.key for spec in specs}
+    export_plan(workspace, Plan(runs=runs, not_applicable=list(reasons), reasons=reasons))
 
 
 def export_plan(workspace: Workspace, plan: Plan) -> None:

@@ -1,6 +1,7 @@
 """The stages of data/dvc.yaml, which make shards."""
 
 from histodg._util.files import file_digest
+from histodg._util.progress import say
 from histodg.config import Settings
 from histodg.dataset import SMALL_SUFFIX
 from histodg.shards.build_once import build_once
@@ -22,7 +23,7 @@ def simulate(workspace: Workspace, settings: Settings) -> None:
 
     def build() -> None:
         pack_dataset(info, simulator.patches_of, location, shards, simulator.total)
-        print(f"Drew {simulator.total:,} synthetic patches at {len(info.domains)} sites.")
+        say(f"Drew {simulator.total:,} synthetic patches at {len(info.domains)} sites.")
 
     inputs = settings.simulator.model_dump(), shards.patches, shards.jpeg_quality
     build_once(workspace, location, inputs, build)
@@ -43,9 +44,9 @@ def pack(workspace: Workspace, settings: Settings) -> None:
         packed = pack_dataset(source.info, source.patches_of, location, shards, source.total)
         samples = f"{source.total:,} {source.info.kind} of {name}"
         if source.info.kind == "slides":
-            print(f"Indexed {samples}. The embed stage makes their bags.")
+            say(f"Indexed {samples}. The embed stage makes their bags.")
         else:
-            print(f"Packed {samples} into {len(packed.shards):,} shards.")
+            say(f"Packed {samples} into {len(packed.shards):,} shards.")
 
     inputs = file_digest(workspace.source(name)), shards.patches, shards.jpeg_quality
     build_once(workspace, location, inputs, build)
@@ -63,7 +64,7 @@ def subsample(workspace: Workspace, settings: Settings) -> None:
     def build() -> None:
         small = variants.subsample(source, target, settings.shards.patches)
         kept = sum(shard.patches for shard in small.shards)
-        print(f"{small.info.name} keeps {kept:,} of {len(source.patches):,} {small.info.kind}.")
+        say(f"{small.info.name} keeps {kept:,} of {len(source.patches):,} {small.info.kind}.")
 
     inputs = source.description.model_dump(), settings.shards.patches
     build_once(workspace, target, inputs, build)
@@ -83,12 +84,12 @@ def normalize(workspace: Workspace, settings: Settings) -> None:
     target = Location.of(workspace, dataset, variant)
     if source.description.info.kind != "patches":
         variants.normalize(source, target, normalization)
-        print(f"{dataset} {variants.NO_VARIANT}")
+        say(f"{dataset} {variants.NO_VARIANT}")
         return
 
     def build() -> None:
         written = variants.normalize(source, target, normalization)
-        print(
+        say(
             f"{normalization.name}: {sum(written.passed_through.values()):,} of "
             f"{len(source.patches):,} patches could not be normalized and are unchanged."
         )

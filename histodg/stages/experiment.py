@@ -2,7 +2,8 @@
 
 import os
 
-from histodg.config import Settings
+from histodg._util.progress import say
+from histodg.config import Settings, describe_defaults
 from histodg.stages.start import as_stage
 from histodg.workspace import Workspace
 
@@ -10,20 +11,24 @@ from histodg.workspace import Workspace
 @as_stage
 def check(workspace: Workspace, settings: Settings) -> None:
     """Refuse wrong settings before any other stage runs."""
-    from histodg._util.progress import say
     from histodg.planning.specs import check_settings
     from histodg.shards.current import resharding_warning
     from histodg.sources.misread import require_read_correctly
+    from histodg.workspace.catalog import require_shards_or_stages
+    from histodg.workspace.unbuilt import mark_unbuilt
 
     check_settings(settings, workspace)
+    require_shards_or_stages(workspace, settings.dataset)
     require_read_correctly(workspace, settings.dataset)
     if warning := resharding_warning(workspace, settings.dataset, settings.shards):
         say(warning)
+    # This stage runs whenever a new dataset or variant has added stages.
+    mark_unbuilt(workspace)
 
 
 @as_stage
 def watch(workspace: Workspace, settings: Settings) -> None:
-    """Note the digests of the weights and the stain reference that the settings name."""
+    """Note the installed code, and the weights and the stain reference that the settings name."""
     from histodg.workspace.watched import write_digests
 
     write_digests(workspace, settings)
@@ -60,6 +65,8 @@ def train(workspace: Workspace, settings: Settings) -> None:
     specs = plan_runs(settings, workspace)
     # torchrun can start this stage on several nodes.
     first = not under_torchrun() or os.environ["RANK"] == "0"
+    if first and (defaults := describe_defaults(settings)):
+        say(defaults)
     if first and workspace.root != workspace.main and (name := os.environ.get("DVC_EXP_NAME")):
         Plan(runs={spec.name: spec.key for spec in specs}).write(started_plan(workspace, name))
     train_runs(specs, settings, workspace)

@@ -10,12 +10,14 @@ from histodg.config import Settings, load_settings
 from histodg.errors import friendly_errors, require_format
 from histodg.shards.index import FORMAT
 from histodg.workspace import Workspace
+from histodg.workspace.template import require_upgraded
 
 
 @contextmanager
 def stage() -> Iterator[tuple[Workspace, Settings]]:
     with friendly_errors():
         workspace = Workspace.find()
+        require_upgraded(workspace)
         yield workspace, load_settings(workspace.params)
 
 

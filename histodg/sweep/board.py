@@ -2,6 +2,7 @@
 
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from statistics import fmean
@@ -20,6 +21,8 @@ from histodg.sweep.heartbeat import BEAT_SECONDS, Heartbeat, read_heartbeats
 from histodg.sweep.orders import Order
 
 HEADER = ["worker", "run", "done", "speed", "validation", "left"]
+LONGEST_PAUSE = 20
+"""The most that the pause between two lines of progress grows to, as a multiple of the first."""
 
 
 def _cells(beat: Heartbeat) -> list[str]:
@@ -64,7 +67,7 @@ def worker_table(beats: Sequence[Heartbeat], runs_left: int) -> Table:
 def worker_lines(beats: Sequence[Heartbeat], runs_left: int) -> list[str]:
     def line(worker: str, run: str, done: str, speed: str, score: str, left: str) -> str:
         facts = done, speed, score and f"validation {score}", left and f"{left} left"
-        return f"[{worker}] {run}: {', '.join(filter(None, facts))}"
+        return f"{run}: {', '.join(filter(None, facts))}"
 
     return [*(line(*_cells(beat)) for beat in beats), *_outlook(beats, runs_left)]
 
@@ -90,6 +93,23 @@ class Board:
         """For its user to keep up to date."""
         self._workspace = order.workspace
         self._keys = {key for job in order.jobs for key in job.cell.runs.values()}
+        self._pause = float(progress.LOG_EVERY_SECONDS)
+        self._last_line = time.monotonic()
+        self._work_has_finished = False
+
+    def say_progress(self, line: str, *, last: bool = False) -> None:
+        """Prints a line about finished work, if one is due or it is the last."""
+        self._work_has_finished = True
+        if last or self._line_is_due():
+            say(line)
+
+    def _line_is_due(self) -> bool:
+        """Each pause is twice the one before, so that a long sweep also prints few lines."""
+        if (now := time.monotonic()) < self._last_line + self._pause:
+            return False
+        self._last_line = now
+        self._pause = min(2 * self._pause, LONGEST_PAUSE * progress.LOG_EVERY_SECONDS)
+        return True
 
     @contextmanager
     def shown(self) -> Iterator[None]:
@@ -110,7 +130,10 @@ class Board:
         return [beat for beat in read_heartbeats(self._workspace) if beat.key in self._keys]
 
     def _log(self) -> None:
-        if lines := worker_lines(self._beats(), self.runs_left):
+        """Says how far each run is, unless finished work has lately shown the progress."""
+        if self._work_has_finished:
+            self._work_has_finished = False
+        elif (lines := worker_lines(self._beats(), self.runs_left)) and self._line_is_due():
             say("\n".join(lines))
 
 

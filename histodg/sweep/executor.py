@@ -1,11 +1,13 @@
 """The one way that runs are trained: by the train stage, `fit`, a local sweep and a Slurm job."""
 
+import math
 import os
 import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from itertools import groupby
 from operator import attrgetter
+from statistics import fmean
 
 from histodg._util.processes import under_torchrun
 from histodg._util.progress import counted, duration, say, say_once
@@ -21,13 +23,16 @@ from histodg.runs.store import Needs
 from histodg.sweep.backlog import Backlog
 from histodg.sweep.board import Board
 from histodg.sweep.heartbeat import Heart
-from histodg.sweep.leases import Devices
+from histodg.sweep.leases import Devices, devices_for
 from histodg.sweep.ledger import Ledger
 from histodg.sweep.orders import Cell, Event, Job, Order
 from histodg.sweep.supervisor import WAITING_FOR_GPUS, Supervisor
 from histodg.sweep.worker import Worker
 from histodg.training.stored_features import are_features_intact
 from histodg.workspace import Workspace
+
+ROUTINE_PROGRESS = ("Embedded ", "[")
+"""How the lines start that an embedder writes for each file of features, and for each slide."""
 
 
 def train_runs(
@@ -44,7 +49,12 @@ def train_runs(
         if not backlog.count():
             return
         derive_variants(backlog)
-    _execute_or_fail(backlog, Devices(settings.train, workers))
+    # `Robust` may fine-tune beside methods that are frozen.
+    trains = [
+        settings.train.model_copy(update={"frozen": frozen})
+        for frozen in {spec.protocol.frozen for spec in specs}
+    ]
+    _execute_or_fail(backlog, devices_for(trains, workers))
 
 
 def embed_for(specs: Sequence[RunSpec], settings: Settings, workspace: Workspace) -> None:
@@ -89,7 +99,7 @@ def derive_variants(backlog: Backlog) -> None:
         resolved = ResolvedMethod.of(job.cell.method, job.settings, backlog.workspace)
         try:
             # A frozen run may find its features stored, and then needs no shards.
-            if not job.settings.train.frozen:
+            if not resolved.train.frozen:
                 resolved.shards_of(job.cell.dataset, backlog.workspace)
         except UserError as error:
             say(f"warning: {job.cell.title} will fail: {error}")
@@ -154,13 +164,16 @@ def _narrator(
             board.runs_left = max(board.runs_left - 1, 0)
         if event.kind == "failed":
             say(f"{event.run} failed: {event.text}")
+        elif event.kind == "progress" and event.text.startswith(ROUTINE_PROGRESS):
+            board.say_progress(event.text)
         elif event.kind == "progress":
             say(event.text)
         elif event.kind == "finished":
             seconds.append(event.seconds)
-            rounds = -(-max(0, total - len(seconds)) // devices.most_workers)
-            left = duration(rounds * sum(seconds) / len(seconds))
-            say(f"[{len(seconds)}/{total}] {event.text}; {left} of training left")
+            line = f"[{len(seconds)}/{total}] {event.text}"
+            if rounds := math.ceil(max(0, total - len(seconds)) / devices.most_workers):
+                line += f"; {duration(rounds * fmean(seconds))} of training left"
+            board.say_progress(line, last=not board.runs_left)
             after_run(event.experiment)
 
     return hear

@@ -5,11 +5,11 @@ from typing import Protocol
 
 from histodg._util.git import git
 from histodg._util.progress import counted, say
-from histodg.config import load_settings
 from histodg.errors import UserError
-from histodg.planning.specs import plan_runs
+from histodg.planning.specs import plan_runs, resolve_methods
 from histodg.runs.finder import RunFinder
 from histodg.runs.record import RunSpec
+from histodg.runs.restoring import restore_outputs
 from histodg.runs.store import Needs
 from histodg.sweep.backlog import Backlog
 from histodg.sweep.cells import cells_of, check_request, not_applicable
@@ -20,11 +20,11 @@ from histodg.sweep.executor import (
     take_finished,
     warn_of_retraining,
 )
-from histodg.sweep.leases import Devices
+from histodg.sweep.leases import Devices, devices_for
 from histodg.sweep.ledger import Ledger
 from histodg.sweep.options import Slurm
 from histodg.sweep.orders import Order
-from histodg.sweep.plan import Sweep
+from histodg.sweep.plan import Sweep, read_sweeps, saved_plans
 from histodg.sweep.queue import Queue, require_queue
 from histodg.sweep.recording import Recorder, take_snapshot
 from histodg.sweep.request import SweepRequest
@@ -72,15 +72,14 @@ def run_sweep(
     if slurm and queue:
         raise UserError("Give --queue or --slurm, not both.")
     if queue:
-        require_queue(workspace, request.settings)
+        require_queue(workspace)
     if slurm:
         # Each round of a screening needs the scores of the one before.
         launcher = SlurmLauncher(slurm, workers, slurm.wait or screen)
     else:
-        trains = (request.on(request.datasets[0], each).train for each in request.combinations)
-        heaviest = min(trains, key=lambda train: (train.frozen, train.runs_per_gpu))
-        launcher = (Queue if queue else Local)(Devices(heaviest, workers))
+        launcher = (Queue if queue else Local)(_devices(workspace, request, workers))
     whole = plan_sweep(workspace, request)
+    _restore_experiments(workspace)
     for needs, specs in _runs_by_needs(whole.order(workspace)).items():
         warn_of_retraining(workspace, (spec.key for spec in specs), needs)
     for sweep in screened_sweeps(workspace, whole) if screen else [whole]:
@@ -99,8 +98,14 @@ def run_sweep(
                 f"{failed} of {len(cells)} experiments failed. "
                 "The same command tries again what is missing."
             )
-    hint = _report_command(workspace, request) if ended else "`histodg status` follows the jobs."
+    hint = "`histodg report` prints the table." if ended else "`histodg status` follows the jobs."
     return Status("The sweep", cells, hint=hint)
+
+
+def _devices(workspace: Workspace, request: SweepRequest, workers: int | None) -> Devices:
+    every = [request.on(d, changes) for d in request.datasets for changes in request.combinations]
+    trains = [method.train for settings in every for method in resolve_methods(settings, workspace)]
+    return devices_for(trains, workers)
 
 
 def plan_sweep(workspace: Workspace, request: SweepRequest) -> Sweep:
@@ -109,6 +114,7 @@ def plan_sweep(workspace: Workspace, request: SweepRequest) -> Sweep:
     build_shards(workspace, [(d, v) for d in request.datasets for v in variants], stream=True)
     return Sweep(
         params=request.params,
+        kinds=request.settings.resolution.kinds,
         baseline=git(workspace.root, "rev-parse", "HEAD"),
         snapshot=take_snapshot(workspace),
         cells=cells_of(workspace, request),
@@ -123,16 +129,8 @@ def _runs_by_needs(order: Order) -> dict[Needs, list[RunSpec]]:
     return runs
 
 
-def _report_command(workspace: Workspace, request: SweepRequest) -> str:
-    own, report = load_settings(workspace.params).report, request.settings.report
-    wanted = {**report.model_dump(), "metric": report.main_metric}
-    usual = {**own.model_dump(), "metric": own.main_metric}
-    options = [
-        f" --{n.replace('_', '-')} {v or 'none'}" for n, v in wanted.items() if v != usual[n]
-    ]
-    options += [
-        f" --compare {name}"
-        for name in request.choices
-        if name.startswith(("train.", "split.", "hparams."))
-    ]
-    return f"`histodg report{''.join(options)}` prints the table."
+def _restore_experiments(workspace: Workspace) -> None:
+    # Earlier releases noted an experiment's features only in their sweep's plan.
+    planned = (cell.features for s in read_sweeps(saved_plans(workspace)) for cell in s.cells)
+    if restored := restore_outputs(workspace, planned):
+        say(f"DVC's cache has the files of {counted(restored, 'experiment')} again.")

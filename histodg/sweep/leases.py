@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -81,6 +81,11 @@ def visible_gpus() -> list[str]:
     import torch
 
     return [str(number) for number in range(torch.cuda.device_count())]
+
+
+def devices_for(trains: Iterable[TrainSettings], workers: int | None) -> Devices:
+    """Returns the devices that suit the most demanding of several methods' settings."""
+    return Devices(min(trains, key=lambda train: (train.frozen, train.runs_per_gpu)), workers)
 
 
 def _take(kind: str, names: list[str], count: int, slots: int = 1) -> dict[str, BaseFileLock]:

@@ -3,7 +3,7 @@
 import re
 from typing import Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from histodg._util.files import digest
 from histodg._util.processes import Nodes
@@ -20,6 +20,8 @@ class Cell(BaseModel):
     experiment: str
     runs: dict[str, str]
     """The key of each run, by its name."""
+    specs: list[RunSpec] = Field(default=[], exclude=True, repr=False)
+    """The runs themselves, in the process that planned them."""
     features: list[str] = []
     """The files that its runs read, if the backbone is frozen."""
     changes: dict[str, object] = {}

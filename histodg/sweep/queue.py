@@ -10,7 +10,6 @@ from filelock import FileLock
 from histodg._util.git import git
 from histodg._util.progress import counted, say
 from histodg._util.yaml_text import parse_yaml, read_yaml
-from histodg.config import Settings
 from histodg.errors import UserError
 from histodg.runs.experiments import experiment_names
 from histodg.sweep.backlog import Backlog
@@ -23,7 +22,6 @@ from histodg.sweep.plan import Sweep
 from histodg.sweep.recording import Recorder
 from histodg.sweep.supervisor import LIVES
 from histodg.workspace import Workspace, dvc
-from histodg.workspace.template import require_current_pipeline
 
 POLL_SECONDS = 1
 START_SECONDS = 60
@@ -79,15 +77,12 @@ class Queue:
         say("Ctrl-C stops following, and `dvc queue stop --kill` stops the work.")
 
 
-def require_queue(workspace: Workspace, settings: Settings) -> None:
+def require_queue(workspace: Workspace) -> None:
     if not str(cache := dvc.cache_folder(workspace.main)).isascii():
         raise UserError(
             f"DVC's queue fails where the cache's path has accents, as {cache} has. Leave out "
             "--queue, or run `dvc cache dir --local PLAIN_PATH`."
         )
-    # The first release's train stage does not depend on the measure, so DVC could skip it.
-    if (measure := settings.report.selection_metric) not in ("f1", "accuracy"):
-        require_current_pipeline(workspace, f"Selecting by {measure} in DVC's queue")
 
 
 def overrides(old: Mapping[str, object], new: Mapping[str, object], at: str = "") -> Iterator[str]:
@@ -144,7 +139,5 @@ def _follow(backlog: Backlog, names: list[str], board: Board) -> None:
         time.sleep(POLL_SECONDS)
         if (now := backlog.count()) != board.runs_left:
             board.runs_left = now
-            say(f"[{total - now}/{total}] runs are finished.")
-        for name in sorted(pending & experiment_names(workspace.main)):
-            pending.remove(name)
-            say(f"{name} is an experiment.")
+            board.say_progress(f"[{total - now}/{total}] runs are finished.", last=not now)
+        pending -= experiment_names(workspace.main)

@@ -52,8 +52,7 @@ class Recorder:
         del self.unrecorded[experiment]
         cell, ledger = job.cell, Ledger(self.workspace, job.cell)
         try:
-            if record_experiment(self.workspace, self.sweep, cell):
-                say(f"{cell.title} is the experiment {experiment}.")
+            record_experiment(self.workspace, self.sweep, cell)
         except Exception as error:
             if is_disk_full(error):
                 raise OSError(errno.ENOSPC, str(error)) from error
@@ -98,12 +97,12 @@ def _content(path: Path) -> str | None:
     return file_digest(path) if path.is_file() else None
 
 
-def record_experiment(workspace: Workspace, sweep: Sweep, cell: Cell) -> bool:
-    """Every run must be in the store. False if another process was first."""
+def record_experiment(workspace: Workspace, sweep: Sweep, cell: Cell) -> None:
+    """Saves the experiment, unless another process was first. Every run must be in the store."""
     folder = Ledger(workspace, cell).folder
     with FileLock(folder / "lock"):
         if cell.experiment in experiment_names(workspace.main):
-            return False
+            return
         for leftover in folder.glob("clone-*"):
             shutil.rmtree(leftover, ignore_errors=True)
         with tempfile.TemporaryDirectory(prefix="clone-", dir=folder) as place:
@@ -118,13 +117,11 @@ def record_experiment(workspace: Workspace, sweep: Sweep, cell: Cell) -> bool:
             index = clone.index(cell.dataset).parent
             shutil.copytree(snapshot / index.relative_to(place), index, copy_function=link_or_copy)
             clone.params.write_text(sweep.params_of(cell), "utf-8")
-            if (clone.root / "data" / "watched").is_dir():
-                write_digests(clone, settings)
+            write_digests(clone, settings)
             git(clone.root, "add", "--all", "--force", "--", ".", ":!data/index")
             export_features(clone, cell.features)
             export_plan(clone, Plan(runs=cell.runs))
             save_experiment(clone, cell.experiment, f"{cell.method} on {cell.dataset}")
-    return True
 
 
 def _indexes(folder: str, names: list[str]) -> list[str]:

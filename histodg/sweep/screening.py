@@ -52,7 +52,8 @@ def _survivors(cells: list[Cell], dataset: str, whole: Sweep, workspace: Workspa
     """By these cells' runs alone, so that a resumed sweep decides as the first did."""
     cells, finder = [cell for cell in cells if cell.dataset == dataset], RunFinder(workspace)
     records = finder.records(key for cell in cells for key in cell.runs.values())
-    report, has_test = whole.settings.report, bool(whole.settings.domains.test)
+    settings = whole.settings_of(cells[0])
+    report, has_test = settings.report, bool(settings.domains.test)
     if has_test:  # test domains must not choose among the methods that they will judge
         report = report.model_copy(update={"selection": "training-domain"})
     results = Results(Gathered(records, [], finder.predictions), report)

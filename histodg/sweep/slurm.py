@@ -32,6 +32,8 @@ MOST_TIMEOUTS = 50
 """How often a job that reaches its time limit is queued again."""
 LEAST_MINUTES = 5
 POLL_SECONDS = 5
+INHERITED_OPTIONS = ("account", "qos", "partition", "reservation", "constraint")
+"""The options of sbatch that are taken from the environment, as from SBATCH_ACCOUNT."""
 
 
 @dataclass(frozen=True)
@@ -132,6 +134,20 @@ def _nodes() -> Nodes | None:
     )
 
 
+def _options(resources: Slurm) -> dict[str, str | bool]:
+    """Returns the environment's options of sbatch, overridden by the user's.
+
+    They go into the job's script. Left in the environment, they would override that script.
+    """
+    options: dict[str, str | bool] = {}
+    for name in INHERITED_OPTIONS:
+        if value := os.environ.get(f"SBATCH_{name.upper()}"):
+            options[name] = value
+    if resources.partition:
+        options["partition"] = resources.partition
+    return {**options, **resources.options}
+
+
 def _submit(
     sweep: Sweep, backlog: Backlog, todo: list[Job], resources: Slurm, at_once: int | None
 ) -> set[str]:
@@ -144,10 +160,10 @@ def _submit(
     turns = [j.cell for turn in range(each) for j in todo if turn < len(backlog.missing(j))]
     gpus = sweep.settings.train.processes if resources.gpus is None else resources.gpus
     cpus = resources.cpus or 8 * gpus or None
+    options = _options(resources)
     executor = SlurmExecutor(workspace.local / "slurm", max_num_timeout=MOST_TIMEOUTS)
     executor.update_parameters(
         job_name="histodg",
-        partition=resources.partition,
         time=parse_minutes(resources.time),
         nodes=resources.nodes,
         ntasks_per_node=1,
@@ -162,7 +178,11 @@ def _submit(
             # Since Slurm 22.05, srun does not inherit it.
             *([f"--cpus-per-task={cpus}"] if cpus else []),
         ],
-        additional_parameters={"requeue": True, "chdir": str(workspace.root), **resources.options},
+        additional_parameters={
+            "requeue": True,
+            "chdir": str(workspace.root),
+            **options,
+        },
     )
     tasks = [CellJob(workspace, sweep.only([cell]).model_dump_json()) for cell in turns]
     try:

@@ -5,6 +5,7 @@ import io
 import zipfile
 import zlib
 from dataclasses import dataclass, field
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -60,12 +61,12 @@ class History:
 def save_checkpoint(path: Path, state: dict[str, Any]) -> None:
     # Through memory, since torch's own writer reports a full disk as an unnamed RuntimeError.
     buffer = io.BytesIO()
-    torch.save({**state, "measures": list(MEASURES)}, buffer)
+    torch.save({**state, "release": version("histodg")}, buffer)
     write_bytes(path, buffer.getbuffer())
 
 
 def load_checkpoint(path: Path) -> dict[str, Any] | None:
-    """None if there is none to trust. Starting again leads to the same result."""
+    """Returns None if there is none to trust. Starting again leads to the same result."""
     if not path.is_file():
         return None
     problem = "is damaged"
@@ -74,9 +75,9 @@ def load_checkpoint(path: Path) -> dict[str, Any] | None:
         with zipfile.ZipFile(path) as archive:
             if archive.testzip() is None:
                 state: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)
-                if state.get("measures") == list(MEASURES):
+                if state.get("release") == version("histodg"):
                     return state
-                problem = "is of a release that took other measures"
+                problem = "was written by another release"
     except (zipfile.BadZipFile, zlib.error, RuntimeError, EOFError, ValueError):
         pass
     except OSError as error:

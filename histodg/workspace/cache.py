@@ -4,17 +4,28 @@ The cache's layout and the `.dvc` file are formats that DVC documents. Writing t
 lock on the repository, so it cannot fail because the user is running a DVC command.
 """
 
+import hashlib
 import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
 from histodg._util.files import atomic_file, file_digest, write_text
 from histodg._util.git import git, ignore, workspace_root
+from histodg._util.links import link_or_copy
 from histodg.errors import UserError
 from histodg.workspace.dvc import cache_folder, dvc_config
 from histodg.workspace.remote import address
+
+
+def folder_md5(md5s: Mapping[str, str]) -> str:
+    """Returns DVC's name for a folder, from the md5 of each file by its relative path."""
+    return hashlib.md5(_listing(md5s)).hexdigest() + ".dir"
+
+
+def _listing(md5s: Mapping[str, str]) -> bytes:
+    return json.dumps([{"md5": md5s[name], "relpath": name} for name in sorted(md5s)]).encode()
 
 
 class Cache:
@@ -27,14 +38,21 @@ class Cache:
     def path(self, md5: str) -> Path:
         return self.folder / address(md5)
 
-    def add(self, md5: str, content: Path | bytes) -> None:
+    def add(self, md5: str, content: Path | bytes, *, link: bool = False) -> None:
+        """Stores a copy. With `link`, a file that is never changed in place is linked instead."""
         if self.path(md5).is_file():
             return
         with self._writing(self.path(md5)) as temporary:
-            if isinstance(content, Path):
-                shutil.copyfile(content, temporary)
-            else:
+            if isinstance(content, bytes):
                 temporary.write_bytes(content)
+            elif link:
+                link_or_copy(content, temporary)
+            else:
+                shutil.copyfile(content, temporary)
+
+    def add_listing(self, md5s: Mapping[str, str]) -> None:
+        """Stores the object that stands for a folder of these files."""
+        self.add(folder_md5(md5s), _listing(md5s))
 
     @contextmanager
     def _writing(self, path: Path) -> Iterator[Path]:

@@ -17,13 +17,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from histodg._util.files import file_digest
 from histodg._util.git import git
-from histodg._util.yaml_text import edit_yaml, read_yaml
+from histodg._util.yaml_text import read_yaml
 from histodg.dataset import SMALL_SUFFIX
 from histodg.errors import UserError
-from histodg.workspace.catalog import DEMO
+from histodg.workspace.catalog import DEMO, is_demo, stage_demo
 from histodg.workspace.paths import ORIGINAL, Workspace
+
+UNBUILT = "not run yet"
+"""The command that a lock file gives for a stage whose entry only holds its place."""
 
 # The `dvc` program, called for each command: starting it takes longer than most of them.
 _SEVERAL = """
@@ -43,10 +45,10 @@ def stage_environment() -> dict[str, str]:
 
 
 def run_dvc(workspace: Workspace, *arguments: str, required: bool = True) -> None:
-    """In the user's view."""
+    """Runs DVC with its errors and its stages' messages in view, but not its advice."""
     command = [sys.executable, "-m", "dvc", *arguments]
     environment = {**stage_environment(), "DVC_ROOT": str(workspace.main)}
-    done = subprocess.run(command, cwd=workspace.root, env=environment, stdout=2)
+    done = subprocess.run(command, cwd=workspace.root, env=environment, stdout=subprocess.DEVNULL)
     if done.returncode and required:
         raise UserError(
             f"The shards are not ready: `dvc {arguments[0]}` failed with the error above. "
@@ -84,17 +86,22 @@ def ask_dvc(root: Path, *commands: Sequence[str], **variables: str) -> str:
 
 
 def stage_of(dataset: str, variant: str = ORIGINAL) -> str:
-    """The stage of data/dvc.yaml that makes these shards."""
+    """Returns the stage of data/dvc.yaml that makes these shards."""
     if variant != ORIGINAL:
         return f"normalize@{dataset}-{variant}"
     if dataset.endswith(SMALL_SUFFIX):
         return f"subsample@{dataset.removesuffix(SMALL_SUFFIX)}"
-    return "simulate" if dataset == DEMO else f"pack@{dataset}"
+    return f"simulate@{DEMO}" if dataset == DEMO else f"pack@{dataset}"
 
 
 def locked_stages(workspace: Workspace) -> dict[str, Any]:
-    """What DVC recorded of the data stages, in a file that a crash can cut short."""
-    lock = _data_lock(workspace)
+    """Returns what DVC recorded of the data stages that have run."""
+    entries = _lock_entries(workspace.data_lock)
+    return {name: stage for name, stage in entries.items() if stage.get("cmd") != UNBUILT}
+
+
+def _lock_entries(lock: Path) -> dict[str, Any]:
+    """Reads data/dvc.lock, which DVC rewrites in place, so that a crash can cut it short."""
     try:
         content = (read_yaml(lock) if lock.is_file() else None) or {}
     except UserError:
@@ -114,18 +121,6 @@ def _is_whole(stage: object) -> bool:
     return all(isinstance(output, dict) and output.get("md5") for output in stage["outs"])
 
 
-def lock_dependency(workspace: Workspace, stage_prefix: str, path: str) -> None:
-    """Record a new dependency of data stages as met. `dvc commit` would need their shards here."""
-    if not any(name.startswith(stage_prefix) for name in locked_stages(workspace)):
-        return
-    file = workspace.root / path
-    entry = {"path": path, "hash": "md5", "md5": file_digest(file, "md5")}
-    with edit_yaml(_data_lock(workspace)) as lock:
-        for name, stage in lock["stages"].items():
-            if name.startswith(stage_prefix) and all(d["path"] != path for d in stage["deps"]):
-                stage["deps"].append({**entry, "size": file.stat().st_size})
-
-
 def build_shards(
     workspace: Workspace, variants: Iterable[tuple[str, str]], stream: bool = False
 ) -> None:
@@ -135,13 +130,17 @@ def build_shards(
     """
     from filelock import FileLock
 
+    variants = list(variants)
     indexes = {stage_of(*variant): workspace.index(*variant) for variant in variants}
     targets = [f"data/dvc.yaml:{stage}" for stage in indexes]
     workspace.local.mkdir(exist_ok=True)
     # DVC would refuse a second command instead of making it wait.
     with FileLock(workspace.local / "data.lock"):
-        if not (locked := locked_stages(workspace)):
-            _data_lock(workspace).unlink(missing_ok=True)  # DVC refuses an empty one
+        if not _lock_entries(workspace.data_lock):
+            workspace.data_lock.unlink(missing_ok=True)  # DVC refuses an empty one
+        if any(is_demo(dataset) for dataset, _ in variants):
+            stage_demo(workspace)
+        locked = locked_stages(workspace)
         if stream and default_remote(workspace.main):
             absent = [str(i) for s, i in indexes.items() if s in locked and not any(i.glob("*"))]
             if absent:
@@ -159,21 +158,19 @@ def untracked_pipeline_files(workspace: Workspace) -> list[str]:
     return [name for name in listed.split("\0") if name]
 
 
-def _data_lock(workspace: Workspace) -> Path:
-    return workspace.root / "data" / "dvc.lock"
-
-
 # Experiments
 
 
 def save_experiment(checkout: Workspace, name: str, message: str) -> None:
-    """From a clone whose stages up to `train` have their outputs, to the main repository."""
+    """Saves a clone, whose stages up to `train` have their outputs, in the main repository."""
     (checkout.root / ".dvc" / "tmp").mkdir(exist_ok=True)
     # A link, since DVC cannot write a path with accents into its settings.
     (cache := cache_folder(checkout.main)).mkdir(parents=True, exist_ok=True)
     (checkout.root / ".dvc" / "tmp" / "cache").symlink_to(cache)
-    shared = "shared = group\n" * bool(dvc_config(checkout.main)["cache"].get("shared"))
-    (checkout.root / ".dvc" / "config.local").write_text(f"[cache]\ndir = tmp/cache\n{shared}")
+    config = "[cache]\ndir = tmp/cache\n"
+    if dvc_config(checkout.main)["cache"].get("shared"):
+        config += "shared = group\n"
+    (checkout.root / ".dvc" / "config.local").write_text(config)
     stages = read_yaml(checkout.root / "dvc.yaml")["stages"]
     done = [stage for stage in ("check", "watch", "embed", "train") if stage in stages]
     later = [["repro", "--no-run-cache", "--single-item", "report"]]
@@ -185,14 +182,25 @@ def save_experiment(checkout: Workspace, name: str, message: str) -> None:
         *later,
         ["git", "add", "--all"],
         ["exp", "save", "--name", name, "--message", message, *done],
-        # `dvc exp push --no-cache` does this, but takes a third of the whole time.
-        ["git", "push", "--no-verify", "origin", f"refs/exps/*/{name}:refs/exps/*/{name}"],
         DVC_ROOT=str(checkout.main),
         DVC_SITE_CACHE_DIR=str(checkout.root / ".dvc" / "tmp" / "site"),
         DVC_EXP_AUTO_PUSH="false",
-        # `dvc exp save` commits its own arguments, which would hold a token for DVC Studio.
         DVC_STUDIO_OFFLINE="true",
     )
+    _push_experiment(checkout.root, name, message)
+
+
+def _push_experiment(clone: Path, name: str, message: str) -> None:
+    """Pushes an experiment without the file of arguments that `dvc exp save` commits with it.
+
+    That file holds the clone's absolute path. Plain git is also much faster than `dvc exp push`.
+    """
+    reference = git(clone, "for-each-ref", "--format=%(refname)", f"refs/exps/*/*/{name}")
+    git(clone, "read-tree", reference)
+    git(clone, "update-index", "--force-remove", ".dvc/tmp/repro.dat")
+    tree = git(clone, "write-tree")
+    commit = git(clone, "commit-tree", "-p", f"{reference}^", "-m", message, tree)
+    git(clone, "push", "--no-verify", "origin", f"{commit}:{reference}")
 
 
 # The queue
@@ -236,9 +244,10 @@ def queue_workers(workspace: Workspace) -> list[str]:
 
 
 def enqueue(workspace: Workspace, name: str, overrides: Sequence[str]) -> None:
-    stream = ["--allow-missing"] * bool(default_remote(workspace.main))
-    changes = [f"--set-param={override}" for override in overrides]
-    ask_dvc(workspace.main, ["exp", "run", "--queue", "--name", name, *stream, *changes])
+    options = [f"--set-param={override}" for override in overrides]
+    if default_remote(workspace.main):
+        options.append("--allow-missing")  # shards that are not here are streamed
+    ask_dvc(workspace.main, ["exp", "run", "--queue", "--name", name, *options])
 
 
 def start_queue(workspace: Workspace, workers: int) -> None:

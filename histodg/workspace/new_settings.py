@@ -9,7 +9,8 @@ from ruamel.yaml.error import YAMLError
 from histodg._util.yaml_text import dotted, edit_params, parse_yaml, yaml_value
 from histodg.config import parse_settings
 from histodg.defaults import NULLABLE
-from histodg.workspace.template import released_files, template_files
+from histodg.migrations.templates import released_files
+from histodg.workspace.template import template_files
 
 HASHED_WHOLE = ("simulator",)
 """A data stage depends on every line of these sections, so a new one would rebuild its shards."""

@@ -63,6 +63,11 @@ class Workspace:
         return self.root / "data" / "datasets.yaml"
 
     @property
+    def data_lock(self) -> Path:
+        """What DVC recorded of the stages of data/dvc.yaml."""
+        return self.root / "data" / "dvc.lock"
+
+    @property
     def local(self) -> Path:
         """Ignored by git, and shared by every experiment of this workspace."""
         return self.main / ".histodg"

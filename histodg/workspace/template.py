@@ -15,7 +15,7 @@ PIPELINE_FILES = (
     ".dvcignore",
     ".gitignore",
 )
-"""histodg's to keep up to date."""
+"""The files that `histodg upgrade` keeps up to date."""
 STARTING_FILES = (
     "params.yaml",
     "data/checked",
@@ -26,12 +26,10 @@ STARTING_FILES = (
 """Written once, and then the user's or the pipeline's."""
 README = "README.md"
 EDITIONS_FILE = ".histodg-template.json"
-_RELEASED = Path(__file__).parent / "released"
-"""A folder a release. The files end in .txt, or DVC and git would take them for their own."""
 
 
 class Editions(Stored):
-    """By file, the digest of the template that it was made from. Release 0.1.0 wrote none."""
+    """Holds, for each of a workspace's files, the digest of the template that it came from."""
 
     format: int = 1
     files: dict[str, str]
@@ -39,11 +37,6 @@ class Editions(Stored):
     @classmethod
     def of(cls, files: dict[str, str]) -> "Editions":
         return cls(files={name: digest(text) for name, text in files.items()})
-
-    @classmethod
-    def held_by(cls, workspace: Workspace) -> "Editions":
-        path = workspace.root / EDITIONS_FILE
-        return cls.read(path) if path.is_file() else cls.of(released_files("0.1.0"))
 
 
 def template_files(patterns: tuple[str, ...]) -> dict[str, str]:
@@ -57,36 +50,6 @@ def template_files(patterns: tuple[str, ...]) -> dict[str, str]:
 def maintained_files() -> dict[str, str]:
     readme = Path(__file__).with_name("README.template.md").read_text("utf-8")
     return template_files(PIPELINE_FILES) | {README: readme}
-
-
-def released_files(release: str) -> dict[str, str]:
-    folder = _RELEASED / release
-    return {
-        file.relative_to(folder).as_posix().removesuffix(".txt"): file.read_text("utf-8")
-        for file in folder.rglob("*.txt")
-    }
-
-
-def released_edition(name: str, edition: str | None) -> str | None:
-    """The text that has this digest, if a release shipped it."""
-    texts = (released_files(folder.name).get(name) for folder in _RELEASED.iterdir())
-    return next((text for text in texts if text is not None and digest(text) == edition), None)
-
-
-def require_current_pipeline(workspace: Workspace, feature: str, *files: str) -> None:
-    """Refuse a feature that needs today's edition of these files, by default of dvc.yaml."""
-    held, template = Editions.held_by(workspace).files, template_files(files or ("dvc.yaml",))
-    old = [
-        name
-        for name, text in template.items()
-        if held.get(name) != digest(text)
-        and not ((path := workspace.root / name).is_file() and path.read_bytes() == text.encode())
-    ]
-    if old:
-        raise UserError(
-            f"{feature} needs a newer {', '.join(old)} than this workspace has. Run "
-            "`histodg upgrade`, which keeps your edits, shards and runs."
-        )
 
 
 def require_upgraded(workspace: Workspace) -> None:

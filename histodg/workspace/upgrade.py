@@ -1,9 +1,9 @@
 """Bringing a workspace's pipeline files and settings up to date, around the user's edits."""
 
 import difflib
+import re
 import subprocess
 import tempfile
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -13,9 +13,11 @@ from ruamel.yaml.error import YAMLError
 from histodg._util.files import digest, write_bytes, write_text
 from histodg._util.git import git
 from histodg._util.yaml_text import parse_yaml
-from histodg.config import Settings, load_settings
+from histodg.config import load_settings
 from histodg.errors import UserError
-from histodg.workspace.dvc import lock_dependency, locked_stages
+from histodg.migrations.pipeline import migrate_pipeline
+from histodg.migrations.templates import held_editions, released_edition
+from histodg.workspace.dvc import locked_stages
 from histodg.workspace.new_settings import with_new_settings
 from histodg.workspace.paths import Workspace
 from histodg.workspace.template import (
@@ -24,38 +26,43 @@ from histodg.workspace.template import (
     STARTING_FILES,
     Editions,
     maintained_files,
-    released_edition,
-    require_current_pipeline,
     template_files,
 )
-from histodg.workspace.watched import write_digests
-
-__all__ = ["FileChange", "Upgrade", "require_current_pipeline", "upgrade_workspace"]
+from histodg.workspace.unbuilt import mark_unbuilt
 
 
 @dataclass(frozen=True)
 class FileChange:
     name: str
     old: str | None
-    new: str
+    """None for a file that is added."""
+    new: str | None
+    """None for a file that is removed."""
     merged: bool = False
     """Whether `new` holds edits of the user's."""
     conflict: bool = False
     """Whether the user's edits cannot be kept. `new` is then the template's text."""
 
     def diff(self) -> str:
-        old, new = (self.old or "").splitlines(), self.new.splitlines()
+        old, new = (self.old or "").splitlines(), (self.new or "").splitlines()
         return "\n".join(difflib.unified_diff(old, new, self.name, self.name, n=2, lineterm=""))
 
     def __str__(self) -> str:
         if self.conflict:
             return f"conflict  {self.name}: you edited lines that this release changes"
-        verb = "add" if self.old is None else "update"
-        return f"{verb:<10}{self.name}{', keeping your edits' * self.merged}"
+        if self.old is None:
+            return f"add       {self.name}"
+        if self.new is None:
+            return f"remove    {self.name}"
+        if self.merged:
+            return f"update    {self.name}, keeping your edits"
+        return f"update    {self.name}"
 
 
 @dataclass(frozen=True)
 class Upgrade:
+    """What `histodg upgrade` changed, or would change."""
+
     changes: list[FileChange]
     applied: bool
     backups: list[str]
@@ -64,7 +71,7 @@ class Upgrade:
     def __str__(self) -> str:
         if not self.changes:
             return "The workspace is up to date."
-        edited = [change.diff() for change in self.changes if change.old is not None]
+        edited = [change.diff() for change in self.changes if change.old and change.new]
         lines = [*edited, "", *map(str, self.changes)]
         lines += [f"Your version is kept as {name}." for name in self.backups]
         if self.applied:
@@ -75,7 +82,7 @@ class Upgrade:
 def upgrade_workspace(
     workspace: Workspace, *, dry_run: bool = False, force: bool = False
 ) -> Upgrade:
-    """All or nothing, since a pipeline's files only work together. `force` overrides conflicts."""
+    """Changes all files or none, since they only work together. `force` overrides conflicts."""
     settings = load_settings(workspace.params)
     template = maintained_files()
     changes = _changes(workspace, template)
@@ -86,18 +93,19 @@ def upgrade_workspace(
         raise UserError(
             "\n".join(change.diff() for change in conflicts)
             + f"\n\nYour edits to {', '.join(change.name for change in conflicts)} cannot be kept: "
-            "this release changes the same lines, as above. Nothing was changed, and the workspace "
-            "works as it is. `histodg upgrade --force` takes the new files and keeps yours beside "
-            "them as NAME.orig."
+            "this release changes the same lines, as above. Nothing was changed. "
+            "`histodg upgrade --force` takes the new files and keeps yours beside them as "
+            "NAME.orig."
         )
     locked_stages(workspace)  # refuses a damaged lock before anything is written
     backups = [_back_up(workspace.root, change.name) for change in conflicts]
     for change in changes:
         _write(workspace.root / change.name, change.new)
-    if any(change.name == "data/dvc.yaml" for change in changes):
-        _keep_variants(workspace, settings)
+    migrate_pipeline(workspace, settings)
     added = [change.name for change in changes if change.old is None]
-    if Editions.held_by(workspace) != (editions := Editions.of(template)):
+    if changes:
+        added += mark_unbuilt(workspace)
+    if held_editions(workspace) != (editions := Editions.of(template)):
         editions.write(workspace.root / EDITIONS_FILE)
         added.append(EDITIONS_FILE)
     if added:  # queued experiments see only what git tracks
@@ -105,15 +113,8 @@ def upgrade_workspace(
     return Upgrade(changes, True, backups)
 
 
-def _keep_variants(workspace: Workspace, settings: Settings) -> None:
-    """Normalized shards gain a dependency, which must not count as a change."""
-    with suppress(UserError):  # the reference is not on this machine, and the next run says so
-        write_digests(workspace, settings)
-        lock_dependency(workspace, "normalize@", "data/watched/reference")
-
-
 def _changes(workspace: Workspace, template: dict[str, str]) -> list[FileChange]:
-    held = Editions.held_by(workspace).files
+    held = held_editions(workspace).files
     found = [
         _change(name, _read(workspace.root / name), text, held.get(name))
         for name, text in template.items()
@@ -123,7 +124,25 @@ def _changes(workspace: Workspace, template: dict[str, str]) -> list[FileChange]
             found.append(FileChange(name, None, text))
     params = _read(workspace.params) or ""
     found.append(FileChange("params.yaml", params, with_new_settings(params)))
-    return [change for change in found if change and change.old != change.new]
+    changes = [change for change in found if change and change.old != change.new]
+    for name in sorted(held.keys() - template.keys()):
+        own = _read(workspace.root / name)
+        if own is not None and digest(own) == held[name] and not _is_used(workspace, name, changes):
+            changes.append(FileChange(name, own, None))
+    return changes
+
+
+def _is_used(workspace: Workspace, name: str, changes: list[FileChange]) -> bool:
+    """Whether a stage of the user's, as it will be after the changes, names this module."""
+    texts = {
+        path.relative_to(workspace.root).as_posix(): path.read_text("utf-8", "replace")
+        for path in workspace.root.glob("stages/**/*.py")
+    }
+    for change in changes:
+        if change.name in texts:
+            texts[change.name] = change.new or ""
+    module = re.compile(rf"^\s*(from|import) .*\b{Path(name).stem}\b", re.MULTILINE)
+    return any(module.search(text) for other, text in texts.items() if other != name)
 
 
 def _change(name: str, own: str | None, new: str, edition: str | None) -> FileChange | None:
@@ -168,7 +187,10 @@ def _read(path: Path) -> str | None:
         raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
 
 
-def _write(path: Path, text: str) -> None:
+def _write(path: Path, text: str | None) -> None:
+    if text is None:
+        path.unlink()
+        return
     windows = path.is_file() and b"\r\n" in path.read_bytes()
     write_text(path, text.replace("\n", "\r\n") if windows else text)
 

@@ -1,8 +1,8 @@
-"""Digests of the files that settings name, so that DVC notices when one is overwritten.
+"""Notes of what decides a result and is hidden from DVC, so that it notices a change.
 
-A stage cannot depend on those files themselves: they may lie anywhere, and a queued experiment's
-copy of the workspace lacks them. Nor can it name a setting that params.yaml may leave out, so the
-domains' roles and the selecting measure are noted here too.
+A stage cannot depend on weights or installed code themselves: they may lie anywhere, and a queued
+experiment's copy of the workspace lacks them. Nor can it name a setting that params.yaml may leave
+out, so the domains' roles and the selecting measure are noted here too.
 """
 
 import json
@@ -11,9 +11,11 @@ from pathlib import Path
 from histodg._util.files import file_digest, write_text
 from histodg.config import Settings
 from histodg.errors import UserError
+from histodg.workspace.installed_code import installed_versions
 from histodg.workspace.paths import Workspace
 
 HEADER = "# Written by the watch stage: the SHA-256 of each file that params.yaml names.\n"
+CODE_HEADER = "# Written by the watch stage: the installed code that methods come from.\n"
 
 
 def write_digests(workspace: Workspace, settings: Settings) -> None:
@@ -31,7 +33,11 @@ def write_digests(workspace: Workspace, settings: Settings) -> None:
         text = HEADER + "".join(f"{digest}\n" for digest in sorted(set(map(file_digest, files))))
         _update(workspace, kind, text)
     design = {**settings.domains.model_dump(), "select_by": settings.report.selection_metric}
+    if settings.defaults:
+        design["defaults"] = settings.defaults
     _update(workspace, "design", json.dumps(design) + "\n")
+    versions = [f"{name} {version}\n" for name, version in installed_versions(workspace).items()]
+    _update(workspace, "code", CODE_HEADER + "".join(versions))
 
 
 def _update(workspace: Workspace, name: str, text: str) -> None:

@@ -66,9 +66,9 @@ def test_the_time_left_shares_the_waiting_runs_among_the_workers():
 def test_a_log_gets_a_line_a_worker_and_a_narrow_terminal_whole_numbers():
     beats = [beat(score=0.831), beat(task="Embedding [graz]", speed=1234.5)]
     assert worker_lines(beats, 2) == [
-        "[node:7 GPU 1] mine/CORAL+StainAug/graz-draw0-trial0: 1,000/5,000, 40 steps/s, "
+        "mine/CORAL+StainAug/graz-draw0-trial0: 1,000/5,000, 40 steps/s, "
         "validation F1 83.1, 0:01:40 left",
-        "[node:7 GPU 1] Embedding [graz]: 1,000/5,000, 1,234/s, 0:00:03 left",
+        "Embedding [graz]: 1,000/5,000, 1,234/s, 0:00:03 left",
         "2 runs left: about 0:01:52 for 2 workers.",
     ]
     console = Console(file=io.StringIO(), width=80)
