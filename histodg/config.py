@@ -30,6 +30,10 @@ def _as_list(value: object) -> object:
     return [] if value is None else [value] if isinstance(value, str | int | float) else value
 
 
+def _without_nulls(value: object) -> object:
+    return {k: v for k, v in value.items() if v is not None} if isinstance(value, dict) else value
+
+
 Whole = Annotated[int, BeforeValidator(_no_boolean), Field(ge=0)]
 Count = Annotated[Whole, Field(ge=1)]
 Dial = Annotated[float, Field(ge=0, le=1)]
@@ -248,7 +252,7 @@ class Settings(SettingsGroup):
     train: TrainSettings = TrainSettings()
     hparams: dict[str, Value | None] = Field(default={})
     """`hparams.NAME` fixes a hyper-parameter, in every method that has it."""
-    search: dict[str, Search] = Field(default={})
+    search: Annotated[dict[str, Search], BeforeValidator(_without_nulls)] = Field(default={})
     """`search.NAME` gives another range, such as `{pow10: [-2, 1]}`; or `pow2`, `uniform` or
     `choice`. If the default lies outside that range, the first draw takes its middle."""
     report: ReportSettings = ReportSettings()

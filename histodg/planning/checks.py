@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from histodg._util.private_paths import is_absolute
 from histodg._util.progress import say
 from histodg.config import Settings
 from histodg.dataset import Recipe
@@ -21,6 +22,7 @@ from histodg.workspace.catalog import require_dataset
 def check_settings(settings: Settings, workspace: Workspace) -> None:
     """Everything that can be refused before there are shards."""
     require_dataset(workspace, settings.dataset)
+    _refuse_paths_in_names(settings.algorithms)
     methods = resolve_methods(settings, workspace)
     for name, reason in inapplicable_reasons(settings, workspace).items():
         say(f"note: {name} {reason}, so it is not applicable and left out.")
@@ -55,6 +57,16 @@ def check_settings(settings: Settings, workspace: Workspace) -> None:
                 )
     for backbone in {method.backbone.version: method.backbone for method in methods}.values():
         backbone.check()
+
+
+def _refuse_paths_in_names(methods: Iterable[str]) -> None:
+    for method in methods:
+        if any(is_absolute(part.strip()) for part in method.split("+")):
+            raise UserError(
+                f"The method {method} holds an absolute path, and its name goes into tables and "
+                "git. Give the path from the workspace, as through a link, or put it in "
+                "train.backbone."
+            )
 
 
 def unused_hyperparameters(settings: Settings, workspace: Workspace) -> list[str]:

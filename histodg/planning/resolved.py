@@ -8,8 +8,10 @@ from histodg._util.files import digest
 from histodg.algorithms import ALGORITHMS
 from histodg.config import Settings, TrainSettings
 from histodg.dataset import Recipe
+from histodg.defaults import BACKBONE
 from histodg.hyperparameters import LARGE_BATCHES, SHARED, Space, Value
 from histodg.models import BackboneSource, resolve_backbone
+from histodg.models.blocks import transformer_layers
 from histodg.models.pooling import POOLINGS
 from histodg.planning.bag_space import bag_space
 from histodg.planning.bags import NO_BACKBONE, bag_obstacle, bag_settings
@@ -17,7 +19,7 @@ from histodg.planning.datasets import kind_of
 from histodg.planning.frozen_space import frozen_space
 from histodg.planning.methods import Method
 from histodg.planning.parts import HEAD_RATE, PARTS, SCANNER_AUG, SWAD
-from histodg.planning.robust import ROBUST_SPACE, takes_lora, with_robust_settings
+from histodg.planning.robust import ROBUST_SPACE, with_robust_settings
 from histodg.plugins import load_plugins, version_of
 from histodg.runs.features import FeaturePart
 from histodg.runs.record import (
@@ -31,6 +33,18 @@ from histodg.shards.index import Location
 from histodg.shards.normalization import Normalization
 from histodg.stain import STAINS, Augmenter, ScannerAug
 from histodg.workspace import Workspace
+
+_is_transformer: dict[str, bool] = {}
+"""By a backbone's version, since finding out means building the network."""
+
+
+def _takes_lora(name: str, source: BackboneSource) -> bool:
+    """Tell whether `Robust` tunes this backbone by LoRA. It fine-tunes other networks whole."""
+    if name == BACKBONE:
+        return True
+    if source.version not in _is_transformer:
+        _is_transformer[source.version] = bool(transformer_layers(source.build().network))
+    return _is_transformer[source.version]
 
 
 @dataclass(frozen=True)
@@ -65,7 +79,7 @@ class ResolvedMethod:
             train = with_robust_settings(settings, method.backbone)
         backbone = method.backbone or train.backbone
         source = partial(resolve_backbone, backbone, workspace.main, train.ssl_weights)
-        if method.recipe and (train.frozen or not takes_lora(backbone, source())):
+        if method.recipe and (train.frozen or not _takes_lora(backbone, source())):
             method = replace(method, tuning=None)
         lora, normalizer = bool(method.tuning) and not train.frozen, method.normalizer
         return cls(

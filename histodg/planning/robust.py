@@ -4,8 +4,6 @@ from histodg._util.yaml_text import yaml_value
 from histodg.config import Settings, TrainSettings
 from histodg.defaults import BACKBONE, BACKBONE_SIZE
 from histodg.hyperparameters import Hyperparameter, Space, pow2, pow10
-from histodg.models import BackboneSource
-from histodg.models.blocks import transformer_layers
 from histodg.planning.parts import AVERAGED, HEAD_RATE, LORA, SCANNER_AUG
 
 ROBUST = "Robust"
@@ -40,16 +38,6 @@ def with_robust_settings(settings: Settings, own_backbone: str | None) -> TrainS
     if backbone != BACKBONE and "input_size" in brought:
         brought["input_size"] = None
     return settings.train.model_copy(update=brought)
-
-
-_transformers: dict[str, bool] = {}
-
-
-def takes_lora(name: str, source: BackboneSource) -> bool:
-    """Another kind of network, which the user has chosen, is fine-tuned whole."""
-    if name != BACKBONE and source.version not in _transformers:
-        _transformers[source.version] = bool(transformer_layers(source.build().network))
-    return name == BACKBONE or _transformers[source.version]
 
 
 def describe_recipe(name: str, given: TrainSettings, used: TrainSettings) -> str:

@@ -15,6 +15,7 @@ from histodg._util.files import atomic_file
 from histodg._util.progress import counted, say
 from histodg.algorithms import ALGORITHMS
 from histodg.planning.methods import Method
+from histodg.planning.recorded_settings import filed_under
 from histodg.runs.record import RunRecord, RunSpec
 from histodg.runs.store import Needs, StoredRun
 from histodg.workspace import Workspace
@@ -89,7 +90,7 @@ def _reuse(workspace: Workspace, spec: RunSpec, needs: Needs) -> bool:
             ]:
                 with atomic_file(target.folder / source.name) as copy:
                     shutil.copyfile(source, copy)
-            record.model_copy(update={"spec": spec, "reused_from": key}).write(target.record)
+            filed_under(record, spec).write(target.record)
             target.checkpoint.unlink(missing_ok=True)
         return True
     return False

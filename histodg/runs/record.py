@@ -1,12 +1,13 @@
 """The JSON record of one run."""
 
 import re
-from collections.abc import Iterable
-from typing import Literal
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, model_validator
 
 from histodg._util.files import digest, slug
+from histodg._util.private_paths import is_absolute, shortened
 from histodg._util.stored import Stored
 from histodg.config import Borders, Standardize
 from histodg.config import Metric as Metric
@@ -116,11 +117,31 @@ class RunSpec(BaseModel):
     protocol: Protocol
     data: DataStamp
     code: CodeStamp
+    planned_key: str | None = Field(default=None, exclude_if=lambda key: key is None)
+    """The key, where `without_paths` has shortened a path that went into it."""
 
     @property
     def key(self) -> str:
         # Without defaults, so that a later optional field leaves stored runs their keys.
-        return digest(self.model_dump(mode="json", exclude_defaults=True))
+        return self.planned_key or digest(self.model_dump(mode="json", exclude_defaults=True))
+
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
+        """Copy the specification. A changed one is of another run, and so has a key of its own."""
+        changes = {"planned_key": None, **update} if update else None
+        return super().model_copy(update=changes, deep=deep)
+
+    def without_paths(self) -> Self:
+        """Return the specification as records hold it: with its key, and with no absolute path."""
+        if not is_absolute(self.protocol.backbone):
+            return self
+        protocol = self.protocol.model_copy(update={"backbone": shortened(self.protocol.backbone)})
+        return self.model_copy(update={"protocol": protocol, "planned_key": self.key})
+
+    def trains_like(self, other: "RunSpec") -> bool:
+        """Tell whether the two differ at most in what they hold out, and in when they score it."""
+        alike = {"held_out": [], "score_every_checkpoint": False}
+        ours, theirs = (spec.without_paths().model_copy(update=alike) for spec in (self, other))
+        return ours.key == theirs.key
 
     @property
     def name(self) -> str:
@@ -253,6 +274,8 @@ class RunRecord(Stored):
     spec: RunSpec
     components: Components | None = None
     """None before format 3."""
+    settings: dict[str, Any] | None = None
+    """By dotted name, the resolved settings that bear on this run. None before format 3."""
     measures: list[Metric] = ["accuracy", "f1"]
     """Those that were taken at each validation, and so can select a checkpoint."""
     status: Literal["finished", "diverged"]
@@ -274,6 +297,27 @@ class RunRecord(Stored):
     share this cost. None if they were embedded in another clone or by release 0.1.0."""
     reused_from: str | None = None
     """The key under which this same training was done."""
+
+    @model_validator(mode="after")
+    def _shorten_the_backbones_path(self) -> Self:
+        """Records go into git. Older ones are read alike, so that they compare with the newer."""
+        if is_absolute(path := self.backbone):
+            short = shortened(path)
+            self.resolved_backbone = short
+            self.warnings = [warning.replace(path, short) for warning in self.warnings]
+            if self.components:
+                self.components = Components(
+                    versions={
+                        name.replace(path, short): version
+                        for name, version in self.components.versions.items()
+                    },
+                    owners={
+                        name: owner.replace(path, short)
+                        for name, owner in self.components.owners.items()
+                    },
+                )
+        self.spec = self.spec.without_paths()
+        return self
 
     @property
     def backbone(self) -> str:

@@ -19,6 +19,7 @@ from histodg.algorithms.distributed import World
 from histodg.config import Metric, Settings
 from histodg.errors import UserError
 from histodg.planning.components import components_of
+from histodg.planning.recorded_settings import settings_of_run
 from histodg.planning.specs import ResolvedMethod
 from histodg.planning.twins import announce
 from histodg.runs.features import FeaturePart, Making
@@ -181,6 +182,7 @@ class Runner:
         record = RunRecord(
             spec=spec,
             components=components_of(resolved, spec),
+            settings=settings_of_run(self.settings, spec, backbone),
             measures=list(MEASURES),
             status="diverged" if outcome.diverged else "finished",
             checkpoints=history.checkpoints,
