@@ -14,6 +14,7 @@ from histodg.sources.misread import warn_if_misread
 from histodg.sources.request import Found
 from histodg.workspace import Workspace
 from histodg.workspace.catalog import registered, write_catalog
+from histodg.workspace.unbuilt import mark_unbuilt
 
 DEMO_LINE = re.compile(rb"""^(dataset: +)["']?demo["']?(?: +#[^\r\n]*| *)(?=\r?$)""", re.MULTILINE)
 
@@ -36,6 +37,7 @@ def register(workspace: Workspace, found: Found) -> None:
         if not earlier:
             _replace_the_demo(workspace, name)
         write_catalog(workspace, [*earlier, name])
+        mark_unbuilt(workspace)
         # A queued experiment sees only the files that git tracks.
         git(workspace.root, "add", "--", workspace.source(name), workspace.catalog)
 

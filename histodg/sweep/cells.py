@@ -68,6 +68,7 @@ def cells_with(
     cells = []
     for method, specs in runs.items():
         cell = Cell.of(settings.dataset, method, {s.name: s.key for s in specs}, settings)
+        cell.specs = specs
         cell.features = plan_features(specs, settings, workspace)
         cell.changes = {name: value for name, value in changes.items() if name != "algorithms"}
         cells.append(cell)
