@@ -4,13 +4,12 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from histodg._util.outputs import require_writable
-from histodg._util.yaml_text import apply_changes, read_yaml
-from histodg.config import Settings, load_settings, parse_settings
+from histodg.config import Settings, load_settings
 from histodg.deploy.card import is_model, read_card
 from histodg.deploy.fitting.final_runs import final_settings, fit, require_savable
 from histodg.deploy.model import Model, another_model
 from histodg.errors import UserError
-from histodg.planning.methods import Method
+from histodg.planning.checks import require_hyperparameters
 from histodg.planning.specs import ResolvedMethod, runs_of
 from histodg.plugins import reload_plugins
 from histodg.shards.current import current_index
@@ -41,13 +40,11 @@ def fit_model(
         raise UserError(
             f"The dataset is named twice, as {dataset} and as {changes['dataset']}. Give one."
         )
-    if changes.get("train.backbone") == "tiny" and (parsed := Method.parse(method)).recipe:
-        # A recipe takes the demo's backbone in params.yaml for nobody's choice.
-        method += "+tiny" * (parsed.backbone is None)
     chosen = final_settings(method, _settings(workspace, changes))
     require_dataset(workspace, chosen.dataset)
     resolved = ResolvedMethod.of(method, chosen, workspace)  # refuses a wrong name before packing
     require_savable(resolved)
+    require_hyperparameters(changes, chosen, workspace)
     if file and earlier and (earlier.spec.dataset != chosen.dataset or earlier.calibration):
         raise another_model(file, earlier)
     description = current_index(workspace, chosen.dataset).description
@@ -63,9 +60,8 @@ def fit_model(
 
 
 def _settings(workspace: Workspace, changes: Mapping[str, object]) -> Settings:
-    written, fields = load_settings(workspace.params), read_yaml(workspace.params)
-    apply_changes(fields, changes)
-    chosen = parse_settings(fields)
+    written = load_settings(workspace.params)
+    chosen = written.changed(changes)
     packing = {"shards": {"patches", "jpeg_quality"}, "simulator": True}
     if chosen.model_dump(include=packing) != written.model_dump(include=packing):  # type: ignore[arg-type]
         raise UserError(

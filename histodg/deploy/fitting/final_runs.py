@@ -9,7 +9,7 @@ from torch import Tensor
 from histodg._util.progress import say
 from histodg.algorithms.distributed import CPU
 from histodg.algorithms.randomness import seeded
-from histodg.config import Metric, Settings, load_settings
+from histodg.config import Metric, Settings, describe_defaults, load_settings
 from histodg.dataset import DatasetInfo
 from histodg.deploy.card import BagInput, Member, ModelCard
 from histodg.deploy.fitting.held_out import held_out_scores
@@ -54,8 +54,7 @@ def fit(method: str, settings: Settings | None = None, workspace: Workspace | No
     training = roles.train if roles else description.info.domains
     (resolved,) = resolve_methods(settings, workspace, len(training))
     require_savable(resolved)
-    if resolved.method.recipe:
-        say(f"note: {describe_recipe(resolved.method.name, settings.train, resolved.train)}")
+    _say_what_was_chosen(settings, resolved)
     resolved.backbone.check()
     check_selectable(settings, workspace)
     specs = list(runs_of(resolved, description, settings, held_out=[[]]))
@@ -125,6 +124,23 @@ def require_savable(resolved: ResolvedMethod) -> None:
             "other samples of a batch, so a file's answer would change with the files beside it. "
             "Fit another method, and use `histodg calibrate` at the new site."
         )
+
+
+def _say_what_was_chosen(settings: Settings, resolved: ResolvedMethod) -> None:
+    """Prints the settings that were left null, as this method uses them."""
+    unused = ["algorithms"]
+    if settings.report.ensemble != "trials":
+        unused.append("sweep.trials")
+    if resolved.method.backbone:
+        unused.append("train.backbone")
+    # A recipe brings values of its own, which its note gives.
+    unused += [
+        f"train.{name}" for name, value in resolved.train if value != getattr(settings.train, name)
+    ]
+    if line := describe_defaults(settings, without=unused):
+        say(line)
+    if resolved.method.recipe:
+        say(f"note: {describe_recipe(resolved.method.name, settings.train, resolved.train)}")
 
 
 def _members(
