@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from histodg.analysis.evidence import Evidence
+from histodg.analysis.collapses import Collapses, count_collapses
+from histodg.analysis.evidence import Evidence, Limits
 from histodg.analysis.gap import Gap, domain_gap
 from histodg.analysis.intervals import Estimate, Panel
-from histodg.analysis.limits import Limits, limits
-from histodg.analysis.outlook import Outlook, Question, what_would_settle
+from histodg.analysis.outlook import Outlook, Question, larger_study
 from histodg.analysis.results import Results
 from histodg.analysis.spread import Rows
 from histodg.analysis.trial_noise import erratic
@@ -17,63 +17,76 @@ from histodg.analysis.trial_noise import erratic
 
 @dataclass(frozen=True)
 class Difference:
+    """How far a method lies above its baseline."""
+
     estimate: Estimate
     baseline: str | None
-    """None for chance."""
+    """None stands for chance."""
     complete: bool
     """Whether both sides have all their runs."""
     screened_out: bool
-    """Whether either side was. It then had fewer draws, and was dropped for scoring low."""
+    """Whether either side was dropped early for scoring low, and so had fewer draws."""
 
     @property
     def sign(self) -> int:
-        """0 unless the interval on these domains lies wholly on one side of zero."""
+        """Is 0 unless the interval on these domains lies wholly on one side of zero."""
         return 0 if self.screened_out else self.estimate.sign
 
 
 @dataclass(frozen=True)
 class Comparison:
+    """The methods of one dataset against chance, their baseline and one another.
+
+    Every list and mapping of methods has the best one first.
+    """
+
     baseline: str | None
-    """None if each method has its own."""
+    """It is None if each method has its own."""
     domains: list[str]
-    """Those in which the measure is defined, in the order of `Estimate.by_domain`."""
+    """The domains in which the measure is defined, in the order of `Estimate.by_domain`."""
     undefined_domains: list[str]
     entrants: int
     """The number of methods that the intervals allow for, screened out or not."""
     scores: dict[str, float]
-    """Of the judged methods, which have all their runs. Best first, as all that follows."""
+    """The mean scores of the judged methods, which are those that have all their runs."""
     apart: dict[str, float]
-    """Of those that would be judged, but use unlabelled data of the held-out domain."""
+    """The scores of methods that are ranked apart, for using the held-out domain's samples."""
     apart_lead: Difference | None
-    """Of the best of those, over the best judged method."""
+    """The lead of the best of those over the best judged method."""
     chance: float | None
-    """None if the numbers of samples in each class are unknown."""
+    """It is None if the numbers of samples in each class are unknown."""
     over_chance: dict[str, Difference]
     gap: Gap | None
-    """Of the baseline if it is judged, or else of the best method."""
+    """The domain gap of the baseline if that is judged, or else of the best method."""
     differences: dict[str, Difference]
     """A method that shares no whole trial with its baseline is left out."""
     shortlist: list[str]
     """The judged methods that no other is shown to beat."""
     unjudged: list[str]
-    """Screened out or incomplete. The shortlist does not rule these out."""
+    """The methods that are screened out or incomplete. The shortlist does not rule them out."""
     outlook: Outlook | None
-    """For the first question that is still open."""
+    """What could settle the first question that is still open."""
     erratic: dict[str, tuple[float, float]]
     """The lowest and highest trial of each method whose trials disagree."""
+    collapses: dict[str, Collapses]
+    """The count for each judged method. It is empty if chance is unknown."""
     limits: Limits
 
 
-class _Field:
-    """The methods that have a whole trial, by name, over a `Panel` that knows them by row."""
+class _NamedPanel:
+    """Gives methods' names to the rows of a `Panel`. It holds those that have a whole trial."""
 
     def __init__(
-        self, results: Results, dataset: str, evidence: Evidence, baseline: str | None
+        self, results: Results, dataset: str, evidence: Evidence, baseline: str | Mapping[str, str]
     ) -> None:
         metric, trials = results.main_metric, results.trials(dataset)
         self.domains = results.defined(dataset, metric)
         self.screened_out = set(results.screened_out(dataset))
         self.entrants = list(dict.fromkeys([*results.methods(dataset), *sorted(self.screened_out)]))
+        self.baseline = baseline if isinstance(baseline, str) else None
+        pairs = dict.fromkeys(self.entrants, baseline) if isinstance(baseline, str) else baseline
+        self.baselines = {method: other for method, other in pairs.items() if method != other}
+        self.limits = evidence.limits(self.domains, len(trials), metric, self.baselines)
         averages = {m: results.scores(dataset, m, None, metric) for m in results.methods(dataset)}
         self.averages = {method: found for method, found in averages.items() if found.by_trial}
         self.row = {method: row for row, method in enumerate(self.averages)}
@@ -84,7 +97,7 @@ class _Field:
             and method not in self.screened_out
             and (mean := found.mean) is not None
         }
-        marked = (results.uses_test_batches - {baseline}) & complete.keys()
+        marked = (results.uses_test_batches - {self.baseline}) & complete.keys()
         apart = marked if len(marked) < len(complete) else set()
         self.judged = {method: mean for method, mean in complete.items() if method not in apart}
         self.apart = {method: mean for method, mean in complete.items() if method in apart}
@@ -94,33 +107,37 @@ class _Field:
             by_domain = [results.scores(dataset, method, d, metric).by_trial for d in self.domains]
             for trial in self.averages[method].by_trial:
                 scores[row, trials.index(trial)] = [by_trial[trial] for by_trial in by_domain]
-        groups = evidence.groups(list(self.row), trials, self.domains, metric, scores)
-        self.panel = Panel(scores, groups)
+        answer = results.constant_answer(dataset, metric) or 0
+        groups = evidence.groups(list(self.row), trials, self.domains, metric, scores, answer)
+        self.panel = Panel(scores, groups, intervals=not self.limits.withheld)
+        self.chance = results.chance(dataset, None, metric)
+        self._levels = np.array([results.chance(dataset, d, metric) for d in self.domains], float)
 
     def rows(self, methods: Mapping[str, object] | list[str]) -> Rows:
         return np.array([self.row[method] for method in methods], np.intp)
 
-    def over_chance(self, chance: list[float | None]) -> dict[str, Difference]:
-        levels = np.array(chance, float)
-        found = self.panel.over_chance(self.rows(self.row), levels, len(self.entrants))
+    def over_chance(self) -> dict[str, Difference]:
+        if self.chance is None:
+            return {}
+        found = self.panel.over_chance(self.rows(self.row), self._levels, len(self.entrants))
         return {m: self._difference(one, m, None) for m, one in zip(self.row, found, strict=True)}
 
-    def differences(self, baselines: Mapping[str, str]) -> dict[str, Difference]:
+    def differences(self) -> dict[str, Difference]:
         pairs = {
             method: baseline
             for method, own in self.averages.items()
-            if (baseline := baselines.get(method)) in self.averages
+            if (baseline := self.baselines.get(method)) in self.averages
             and baseline is not None
             and own.by_trial.keys() & self.averages[baseline].by_trial.keys()
         }
         if not pairs:
             return {}
         theirs = self.rows(list(pairs.values()))
-        found = self.panel.differences(self.rows(pairs), theirs, len(baselines))
+        found = self.panel.differences(self.rows(pairs), theirs, len(self.baselines))
         return {m: self._difference(one, m, pairs[m]) for m, one in zip(pairs, found, strict=True)}
 
     def apart_lead(self) -> Difference | None:
-        """Both sides are picked by their scores, so every pair of them counts."""
+        """Compares the best of both groups. Both are picked by score, so every pair counts."""
         if not self.apart:
             return None
         ours, theirs = next(iter(self.apart)), next(iter(self.judged))
@@ -147,74 +164,78 @@ class _Field:
             if flagged and method not in self._without_trials
         }
 
+    def collapses(self) -> dict[str, Collapses]:
+        if self.chance is None:
+            return {}
+        return {
+            method: count_collapses(self.panel.scores[self.row[method]], self._levels)
+            for method in self.judged
+            if method not in self._without_trials
+        }
+
     def outlook(
         self,
         over_chance: Mapping[str, Difference],
         differences: Mapping[str, Difference],
         shortlist: list[str],
-        comparisons: int,
     ) -> Outlook | None:
-        """In the verdict's order. One trial settles nothing, whatever its intervals say."""
-        if not self.judged:
+        """Takes up the first open question, in the order in which the verdict asks them."""
+        if not self.judged or self.limits.withheld:
             return None
-        leader, one_trial = shortlist[0], self.panel.scores.shape[1] < 2
+
+        def outlook(question: Question, method: str, rival: str | None, count: int) -> Outlook:
+            if rival is None:
+                theirs, level = self.panel.constant, float(self._levels.mean())
+            else:
+                theirs, level = self.row[rival], self.judged[rival]
+            others = [self.judged[m] for m in shortlist if m not in (method, rival)]
+            contenders = np.array([self.judged[method], level, *others])
+            lead = self.judged[method] - level
+            study = larger_study(self.panel, self.row[method], theirs, lead, count, contenders)
+            return Outlook(question, method, rival, lead, study)
+
+        leader = shortlist[0]
         if over_chance and not any(over_chance[method].sign > 0 for method in self.judged):
-            lead = over_chance[leader].estimate.mean
-            return self._outlook("chance", leader, None, lead, len(self.entrants))
+            return outlook("chance", leader, None, len(self.entrants))
         gains = {
             method: found
             for method, found in differences.items()
             if method in self.judged and found.baseline in self.judged and found.estimate.mean > 0
         }
-        if gains and (one_trial or not any(found.sign > 0 for found in gains.values())):
+        if gains and not any(found.sign > 0 for found in gains.values()):
             method = max(gains, key=lambda name: gains[name].estimate.mean)
-            rival, lead = gains[method].baseline, gains[method].estimate.mean
-            return self._outlook("baseline", method, rival, lead, comparisons)
-        if rivals := (list(self.judged) if one_trial else shortlist)[1:]:
-            lead = self.judged[leader] - self.judged[rivals[0]]
-            return self._outlook("best", leader, rivals[0], lead, len(self.entrants) - 1)
-        if over_chance and one_trial:
-            return self._outlook("chance", leader, None, over_chance[leader].estimate.mean, 1)
+            return outlook("baseline", method, gains[method].baseline, len(self.baselines))
+        if len(shortlist) > 1:
+            return outlook("best", leader, shortlist[1], len(self.entrants) - 1)
         return None
-
-    def _outlook(
-        self, question: Question, method: str, rival: str | None, lead: float, comparisons: int
-    ) -> Outlook:
-        theirs = self.panel.constant if rival is None else self.row[rival]
-        needs = what_would_settle(self.panel, self.row[method], theirs, lead, comparisons)
-        return Outlook(question, method, rival, lead, *needs)
 
 
 def compare(
     results: Results, dataset: str, evidence: Evidence, baseline: str | Mapping[str, str]
 ) -> Comparison:
-    """`baseline` is one method for all, or else gives each method its own."""
-    metric = results.main_metric
-    field = _Field(results, dataset, evidence, baseline if isinstance(baseline, str) else None)
-    if isinstance(baseline, str):
-        common, baselines = baseline, {m: baseline for m in field.entrants if m != baseline}
-    else:
-        common, baselines = None, {m: other for m, other in baseline.items() if m != other}
-    chance = results.chance(dataset, None, metric)
-    by_domain = [results.chance(dataset, domain, metric) for domain in field.domains]
-    over_chance = {} if chance is None else field.over_chance(by_domain)
-    differences, shortlist = field.differences(baselines), field.shortlist()
-    typical = common if common in field.judged else next(iter(field.judged or field.row), None)
+    """Compares a dataset's methods. `baseline` is one method for all, or gives each its own."""
+    named = _NamedPanel(results, dataset, evidence, baseline)
+    over_chance, differences = named.over_chance(), named.differences()
+    shortlist = named.shortlist()
+    typical = named.baseline
+    if typical not in named.judged:
+        typical = next(iter(named.judged or named.row), None)
     return Comparison(
-        baseline=common,
-        domains=field.domains,
-        undefined_domains=[d for d in results.domains[dataset] if d not in field.domains],
-        entrants=len(field.entrants),
-        scores=field.judged,
-        apart=field.apart,
-        apart_lead=field.apart_lead(),
-        chance=chance,
+        baseline=named.baseline,
+        domains=named.domains,
+        undefined_domains=[d for d in results.domains[dataset] if d not in named.domains],
+        entrants=len(named.entrants),
+        scores=named.judged,
+        apart=named.apart,
+        apart_lead=named.apart_lead(),
+        chance=named.chance,
         over_chance=over_chance,
-        gap=domain_gap(results, dataset, evidence, typical, metric) if typical else None,
+        gap=domain_gap(results, dataset, evidence, typical) if typical else None,
         differences=differences,
         shortlist=shortlist,
-        unjudged=[m for m in field.entrants if m not in field.judged | field.apart],
-        outlook=field.outlook(over_chance, differences, shortlist, len(baselines)),
-        erratic=field.erratic(),
-        limits=limits(evidence, field.domains, len(results.trials(dataset)), metric, baselines),
+        unjudged=[m for m in named.entrants if m not in named.judged | named.apart],
+        outlook=named.outlook(over_chance, differences, shortlist),
+        erratic=named.erratic(),
+        collapses=named.collapses(),
+        limits=named.limits,
     )

@@ -1,6 +1,6 @@
 """What it costs to train a method, from the timings of its finished runs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import median
 
@@ -8,29 +8,26 @@ from histodg.analysis.results import Results
 from histodg.runs.record import RunRecord
 from histodg.workspace.paths import ORIGINAL
 
-SAME_COST = 1.05
-"""Timings this close to the cheapest are taken as equal to it."""
-
 
 @dataclass(frozen=True)
-class Cost:
-    """Seconds for one run from nothing, without evaluation."""
+class TrainingCost:
+    """The seconds that one run takes from nothing, without evaluation."""
 
     training: float
     embedding: float | None
-    """Of a frozen backbone's features, which runs share. None if it was not recorded."""
+    """The time to embed a frozen backbone's features, which runs share. None if unrecorded."""
     normalizes: bool
     """Whether its patches' stains are normalized first, which is not timed."""
     runs: int = 1
-    """More in an ensemble, whose `training` is that of them all."""
+    """An ensemble has several runs, and its `training` covers them all."""
 
     @property
     def total(self) -> float:
         return self.training + (self.embedding or 0)
 
 
-def costs(results: Results, dataset: str) -> dict[str, Cost]:
-    """Best method first. One without a timed run is left out."""
+def costs(results: Results, dataset: str) -> dict[str, TrainingCost]:
+    """Gives each method's cost, best method first. A method without a timed run is left out."""
     plain = {
         _embedder(run): run.embedding_seconds or 0
         for run in results.records
@@ -48,7 +45,9 @@ def costs(results: Results, dataset: str) -> dict[str, Cost]:
             training = median(run.timings.training for run in timed)
             normalizes = timed[0].spec.data.variant != ORIGINAL
             count = results.members(dataset) if method in results.ensembles else 1
-            found[method] = Cost(count * training, max(known, default=None), normalizes, count)
+            found[method] = TrainingCost(
+                count * training, max(known, default=None), normalizes, count
+            )
     return found
 
 
@@ -60,22 +59,8 @@ def _embedder(run: RunRecord) -> tuple[str, bool, str]:
     return run.backbone, run.spec.protocol.frozen, run.spec.protocol.precision
 
 
-def as_cheap_as_any(found: Mapping[str, Cost]) -> list[str]:
-    """In the order given. Empty where embedding that was not timed could change the answer."""
-    if any(cost.embedding is None for cost in found.values()):
-        return []
-    least = min((cost.total for cost in found.values()), default=0)
-    return [method for method, cost in found.items() if cost.total <= SAME_COST * least]
-
-
-def cheapest(found: Mapping[str, Cost]) -> str | None:
-    """Of equal timings, one that needs no stain normalization besides."""
-    equals = as_cheap_as_any(found)
-    return min(equals, key=lambda m: (found[m].normalizes, found[m].total), default=None)
-
-
 def seconds_a_trial(results: Results, dataset: str, methods: Sequence[str]) -> float:
-    """For one worker to run another trial of these methods, whose features are stored."""
+    """Estimates one worker's time for another trial of these methods, with features stored."""
     singles = dict.fromkeys(map(results.single, methods))
     timings = [run.timings for method in singles for run in results.runs(dataset, method)]
     return sum(t.training + t.evaluation for t in timings) / len(results.trials(dataset))

@@ -20,35 +20,39 @@ NEARLY_ALL = 0.9
 
 @dataclass(frozen=True)
 class Entrant:
+    """One method's score with one encoder."""
+
     method: str
     encoder: str
     """The dataset, with the backbone where a report compares several."""
     score: float
     difference: Estimate | None
-    """From the same method under the leading encoder. None for that one."""
+    """The difference from the same method with the leading encoder, which itself has None."""
 
 
 @dataclass(frozen=True)
 class Encoders:
+    """A comparison of encoders on one set of slides."""
+
     datasets: list[str]
     domains: list[str]
     entrants: list[Entrant]
     """The first is the leading encoder, under the method that speaks for all."""
     comparisons: int
-    """Among one method's encoders. The leader was picked by its score, so every pair counts."""
+    """The number of pairs among one method's encoders. All count, as scores picked the leader."""
     also_differ: list[str]
     """Settings whose effect the differences include."""
     provisional: bool
 
 
 def _scored(verdict: Verdict) -> dict[tuple[str, int], Tally]:
-    """By domain and trial, whichever method's."""
+    """Gives a tally of any method for each domain and trial."""
     tallies = verdict.evidence.tallies.items()
     return {(d, trial): t for (_, d), by_trial in tallies for trial, t in by_trial.items()}
 
 
 def _pairs(ours: Verdict, theirs: Verdict) -> list[tuple[Tally, Tally]]:
-    """Empty unless both were scored on the same domains."""
+    """Pairs the tallies of two datasets, if both were scored on the same domains."""
     first, second = _scored(ours), _scored(theirs)
     if {domain for domain, _ in first} != {domain for domain, _ in second}:
         return []
@@ -57,7 +61,12 @@ def _pairs(ours: Verdict, theirs: Verdict) -> list[tuple[Tally, Tally]]:
 
 def _of_slides(results: Results, verdicts: Sequence[Verdict]) -> list[Verdict]:
     # A patch's key is its number, so equal keys do not show two sets of patches to be the same.
-    return [v for v in verdicts if results.specs[v.dataset].data.kind != "patches"]
+    return [
+        verdict
+        for verdict in verdicts
+        if results.specs[verdict.dataset].data.kind != "patches"
+        and not verdict.comparison.limits.withheld
+    ]
 
 
 def _same_slides(results: Results, ours: Verdict, theirs: Verdict) -> bool:
@@ -68,7 +77,7 @@ def _same_slides(results: Results, ours: Verdict, theirs: Verdict) -> bool:
 
 
 def near_misses(results: Results, verdicts: Sequence[Verdict]) -> list[tuple[str, str]]:
-    """Datasets that would be compared, but for a few slides that one of them lacks."""
+    """Lists the datasets that would be compared, but for a few slides that one of them lacks."""
 
     def overlap(a: Tally, b: Tally) -> float:
         return len(np.intersect1d(a.groups, b.groups)) / max(len(a.groups), len(b.groups))
@@ -84,7 +93,7 @@ def near_misses(results: Results, verdicts: Sequence[Verdict]) -> list[tuple[str
 
 
 def compare_encoders(results: Results, verdicts: Sequence[Verdict]) -> list[Encoders]:
-    """One for each set of datasets with the same slide names, labels and domains."""
+    """Compares each set of datasets that have the same slide names, labels and domains."""
     kin: list[list[Verdict]] = []
     for verdict in _of_slides(results, verdicts):
         if family := next((f for f in kin if _same_slides(results, f[0], verdict)), None):
@@ -95,7 +104,7 @@ def compare_encoders(results: Results, verdicts: Sequence[Verdict]) -> list[Enco
 
 
 def _rows(results: Results, family: list[Verdict]) -> dict[str, dict[str, tuple[Verdict, str]]]:
-    """By method and encoder, the rows that have all their runs."""
+    """Finds the rows that have all their runs, by method and then by encoder."""
     encoding = [setting for setting in results.compared if setting in ENCODING]
     others = [setting for setting in results.compared if setting not in ENCODING]
     rows: dict[str, dict[str, tuple[Verdict, str]]] = defaultdict(dict)
@@ -153,7 +162,7 @@ def _compare(results: Results, family: list[Verdict]) -> Encoders | None:
 
 
 def _design(results: Results, dataset: str, row: str) -> dict[str, object]:
-    """What a row was trained with, apart from how its slides were encoded."""
+    """Collects what a row was trained with, apart from how its slides were encoded."""
     spec: RunSpec = min(results.runs(dataset, row), key=lambda r: (r.spec.draw, r.spec.trial)).spec
     return {
         **spec.protocol.model_dump(exclude=set(ENCODING.values())),

@@ -1,7 +1,7 @@
 """What the predictions of one dataset's selected runs add to their records."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -14,13 +14,15 @@ from histodg.analysis.tallies import Tally
 from histodg.config import Metric
 from histodg.runs.measures import Floats, recalls
 
+FEW_GROUPS = 5
+
 
 @dataclass(frozen=True)
 class Profile:
-    """One method on one domain, averaged over trials. What is undefined is NaN."""
+    """The curves of one method on one domain, averaged over trials. What is undefined is NaN."""
 
     confusion: Floats
-    """True class first."""
+    """A row for each true class, and a column for each answer."""
     roc: Floats
     """Classes × `ROC_GRID`: the sensitivity of each class against the rest."""
     aurocs: Floats
@@ -35,17 +37,51 @@ class Profile:
         return recalls(self.confusion)
 
 
+@dataclass(frozen=True)
+class Limits:
+    """The noise that a study's intervals cannot measure, or can measure only roughly."""
+
+    trials: int
+    without_predictions: list[str]
+    """The methods that lack the predictions of a selected run on this machine."""
+    unpaired: list[str]
+    """The methods that were scored on other samples than their baseline."""
+    trials_only: bool
+    """Whether the runs were imported, and so never had predictions to resample."""
+    ungrouped: list[str]
+    """The domains with samples of unknown group, which count as independent."""
+    single_group: list[str]
+    single_group_class: list[str]
+    """The domains where one group holds a whole class, so that it cannot be left out."""
+    few_groups: dict[str, int]
+
+    @property
+    def withheld(self) -> bool:
+        """Whether evidence is missing or differs between methods, so that nothing is claimed."""
+        return bool(self.without_predictions or self.unpaired)
+
+    @property
+    def provisional(self) -> bool:
+        """Whether some noise is not measured, so that the intervals may be too narrow."""
+        of_groups = self.ungrouped, self.single_group, self.single_group_class
+        return self.trials < 2 or self.trials_only or any(of_groups)
+
+
 @dataclass
 class Evidence:
+    """The tallies of a dataset's selected runs."""
+
     tallies: dict[tuple[str, str], dict[int, Tally]] = field(
         default_factory=lambda: defaultdict(dict)
     )
-    """By method and domain, then by trial."""
+    """They are keyed by method and domain, and then by trial."""
     absent: list[str] = field(default_factory=list)
-    """The selected runs whose predictions are absent or damaged."""
+    """The methods with a selected run whose predictions are absent or damaged."""
+    imported: bool = False
+    """Whether the runs come from a program that saves no predictions."""
 
     def on(self, domain: str) -> list[Tally]:
-        """Of every method and trial."""
+        """Lists the domain's tallies, of every method and trial."""
         return [
             tally
             for (_, name), by_trial in self.tallies.items()
@@ -74,8 +110,12 @@ class Evidence:
         domains: Sequence[str],
         metric: Metric,
         scores: Floats,
+        answer: int = 0,
     ) -> list[DomainGroups]:
-        """For a `Panel` of these `scores`, of the domains that have groups to resample."""
+        """Prepares the domains that have groups to resample, for a `Panel` of these `scores`.
+
+        `answer` is the class of the constant answer, which matters only in comparisons with chance.
+        """
         found = []
         for domain in domains:
             tallies = {
@@ -86,12 +126,41 @@ class Evidence:
                 and not np.isnan(scores[row, column, 0])
             }
             if min((len(tally.groups) for tally in tallies.values()), default=0) > 1:
-                found.append(_aligned(tallies, len(methods), len(trials), metric))
+                found.append(_aligned(tallies, len(methods), len(trials), metric, answer))
         return found
+
+    def limits(
+        self, domains: Sequence[str], trials: int, metric: Metric, baselines: Mapping[str, str]
+    ) -> Limits:
+        """Finds what the intervals of each method against its baseline would lack."""
+        ungrouped, single, whole_class, few = [], [], [], {}
+        for domain in domains:
+            tallies = self.on(domain)
+            groups = min((len(tally.groups) for tally in tallies), default=FEW_GROUPS)
+            if any(tally.ungrouped for tally in tallies):
+                ungrouped.append(domain)
+            elif groups == 1:
+                single.append(domain)
+            elif any(np.isnan(tally.without_each(metric)).any() for tally in tallies):
+                whole_class.append(domain)
+            elif groups < FEW_GROUPS:
+                few[domain] = groups
+        unpaired = [
+            method
+            for method, baseline in baselines.items()
+            if any(
+                ours.patches != self.tallies[baseline, domain].get(trial, ours).patches
+                for domain in domains
+                for trial, ours in self.tallies[method, domain].items()
+            )
+        ]
+        return Limits(
+            trials, self.absent, unpaired, self.imported, ungrouped, single, whole_class, few
+        )
 
 
 def _aligned(
-    tallies: dict[tuple[int, int], Tally], methods: int, trials: int, metric: Metric
+    tallies: dict[tuple[int, int], Tally], methods: int, trials: int, metric: Metric, answer: int
 ) -> DomainGroups:
     # Scored on its 80%, a domain has other groups in each trial.
     names = np.unique(np.concatenate([tally.groups for tally in tallies.values()]))
@@ -99,15 +168,19 @@ def _aligned(
     for (method, trial), tally in tallies.items():
         places = names.searchsorted(tally.groups)
         sizes[places] += tally.sizes
-        for row, constant in ((method, False), (methods, True)):
-            without = tally.without_each(metric, constant=constant)
+        rows = {method: tally.without_each(metric)}
+        if np.isnan(changes[methods, trial, 0]):
+            rows[methods] = tally.constant_without_each(metric, answer)
+        for row, without in rows.items():
             changes[row, trial] = 0
             changes[row, trial, places] = np.nan_to_num(without - known_mean(without))
     return DomainGroups(names, sizes, changes)
 
 
 def read_evidence(results: Results, dataset: str, methods: Sequence[str] = ()) -> Evidence:
-    """Of these methods, or else of all."""
+    """Tallies the selected runs of these methods, or else of all."""
+    if results.imported:
+        return Evidence(imported=True)
     picks = [
         (method, trial, pick)
         for method in methods or results.methods(dataset)
@@ -116,13 +189,12 @@ def read_evidence(results: Results, dataset: str, methods: Sequence[str] = ()) -
     ]
     # A run that was scored on several domains is then read once.
     picks.sort(key=lambda entry: entry[:2])
-    evidence, absent = Evidence(), {}
+    evidence = Evidence()
     with progress(f"Reading predictions on {dataset}", len(picks)) as advance:
         for method, trial, pick in picks:
             if tally := results.tally(pick):
                 evidence.tallies[method, pick.domain][trial] = tally
-            else:
-                absent[pick.record.spec.name] = True
+            elif method not in evidence.absent:
+                evidence.absent.append(method)
             advance(1)
-    evidence.absent += absent
     return evidence

@@ -6,12 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from histodg.analysis.spread import Rows, Spread
+from histodg.analysis.spread import Rows, Variance
 from histodg.runs.measures import Floats
 
 
 @dataclass(frozen=True)
 class DomainGroups:
+    """The slides or patients of one domain, and what each does to the scores."""
+
     names: NDArray[np.integer]
     sizes: Floats
     changes: Floats
@@ -21,25 +23,25 @@ class DomainGroups:
     """
 
     def effects(self, changes: Floats) -> Floats:
-        """Scaled so that their squares sum to the jackknife's variance."""
+        """Scales the changes so that their squares sum to the jackknife's variance."""
         centred = changes - changes.mean(-1, keepdims=True)
         return np.asarray(np.nan_to_num(centred) * np.sqrt(1 - 1 / len(self.names)))
 
     @property
     def mean_effects(self) -> Floats:
-        """Methods × groups, of the mean over trials."""
+        """The effects on each method's mean over trials, as methods × groups."""
         trials = (~np.isnan(self.changes[..., :1])).sum(1)
         return np.asarray(self.effects(self.changes).sum(1) / np.maximum(trials, 1))
 
     @property
-    def freedom(self) -> float:
-        """Kish's effective number: one huge slide among small ones is little more than one."""
+    def dof(self) -> float:
+        """Counts groups as Kish does: a huge slide among small ones is little more than one."""
         shares = self.sizes / self.sizes.sum()
         return max(1 / float(shares @ shares) - 1, 1)
 
 
 class GroupNoise:
-    """Of the mean over `domain_count` domains, of which `domains` could be resampled."""
+    """The noise in a mean over `domain_count` domains, of which `domains` can be resampled."""
 
     def __init__(self, domains: Sequence[DomainGroups], domain_count: int) -> None:
         self._domains, self._domain_count = domains, domain_count
@@ -58,10 +60,10 @@ class GroupNoise:
             together[:, self._names.searchsorted(domain.names)] += each / self._domain_count
         return together
 
-    def spread(self, ours: Rows, theirs: Rows | None = None) -> Spread:
-        """Of the methods' scores, or of their differences from those of `theirs`."""
+    def variance(self, ours: Rows, theirs: Rows | None = None) -> Variance:
+        """Gives the variance of the methods' scores, or of their differences from `theirs`."""
         if not self._domains:
-            return Spread(np.zeros(len(ours)), np.zeros(len(ours)))
+            return Variance(np.zeros(len(ours)), np.zeros(len(ours)))
 
         def variance(covariance: Floats) -> Floats:
             own = covariance[..., ours, ours]
@@ -70,14 +72,14 @@ class GroupNoise:
             return np.maximum(own, 0)
 
         first, *others = (
-            Spread(part, np.full(len(ours), domain.freedom))
+            Variance(part, np.full(len(ours), domain.dof))
             for part, domain in zip(variance(self._by_domain), self._domains, strict=True)
         )
-        freedom = np.minimum(sum(others, first).freedom, len(self._names) - 1)
-        return Spread(variance(self._covariance), freedom)
+        dof = np.minimum(sum(others, first).dof, len(self._names) - 1)
+        return Variance(variance(self._covariance), dof)
 
-    def passing_variance(self, ours: int, theirs: int) -> float:
-        """The part of a difference's variance that is each run's own luck with each group.
+    def run_variance(self, ours: int, theirs: int) -> float:
+        """Gives the part of a difference's variance that is each run's own luck with a group.
 
         More trials average it out. The rest stays for as long as the groups are the same.
         """

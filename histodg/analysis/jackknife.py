@@ -17,27 +17,27 @@ def ratio(above: Floats | Counts, below: Floats | Counts) -> Floats:
 
 
 def known_mean(values: Floats, axis: int = -1) -> Floats:
-    """Of the values that are not NaN. Unlike `np.nanmean`, silent where there are none."""
+    """Averages the values that are not NaN. Unlike `np.nanmean`, it is silent if there is none."""
     return ratio(np.nansum(values, axis), (~np.isnan(values)).sum(axis))
 
 
 def counted_without_each(measure: Measure, by_group: Counts, positive: int | None) -> Floats:
-    """From a confusion matrix for each group, in the last three axes."""
+    """Scores without each group, from the groups' confusion matrices in the last three axes."""
     return measure.of_confusion(by_group.sum(-3, keepdims=True) - by_group, positive)
 
 
-def chance_without_each(measure: Measure, by_group: Counts, positive: int | None) -> Floats:
-    """Of the constant answer that is best on the whole domain."""
-    answer = np.nan_to_num(measure.of_constants(by_group.sum((0, 2)), positive)).argmax()
-    constant = np.zeros_like(by_group)
-    constant[..., answer] = by_group.sum(2)
-    return counted_without_each(measure, constant, positive)
+def constant_without_each(
+    measure: Measure, class_sizes: Counts, answer: int, positive: int | None
+) -> Floats:
+    """Scores a constant answer without each group, from a table of groups × classes."""
+    confusions = class_sizes[:, :, None] * (np.arange(class_sizes.shape[1]) == answer)
+    return counted_without_each(measure, confusions, positive)
 
 
 def auroc_without_each(
     truth: NDArray[np.bool_], values: NDArray[np.floating], groups: Counts, group_count: int
 ) -> tuple[float, Floats]:
-    """AUROC, and its value without each group. `groups` numbers each patch's group from 0.
+    """Computes AUROC, and its value without each group. `groups` numbers the groups from 0.
 
     AUROC is the share of pairs of a positive and a negative patch that are in the right order. A
     group takes with it the pairs of its positives and those of its negatives, which overlap in the

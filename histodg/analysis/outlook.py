@@ -1,66 +1,123 @@
-"""What it would take to settle an open comparison, if its lead stayed as it is."""
+"""Which larger study could settle an open comparison, and how likely it is to do so."""
 
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
+from scipy.special import ndtr
 
 from histodg.analysis.intervals import ROUNDING, Panel, margin
-from histodg.analysis.spread import Spread
+from histodg.analysis.spread import Variance
+from histodg.runs.measures import Floats
 
-ENOUGH_TO_MEASURE = 3
-MOST_TRIALS = 100
-GROUP_FACTORS = np.array([1.5, 2, 3, 4, 5, 7, 10, 15, 20, 30, 50, 100])
+USUAL_TRIALS = 3
+MOST_TRIALS = 30
+PATIENT_FACTORS = np.array([1, 2, 3, 5, 10])
+EVEN_ODDS = 0.5
 
 Question = Literal["chance", "baseline", "best"]
-Remedy = Literal["trials", "groups", "measure", "none"]
+
+
+@dataclass(frozen=True)
+class LargerStudy:
+    """A study that holds the present trials and patients, and adds more."""
+
+    trials: int
+    patient_factor: int
+    """How many times the present number of held-out patients it has."""
+    odds: float
+    """The probability that its interval excludes zero, on either side."""
 
 
 @dataclass(frozen=True)
 class Outlook:
+    """An open question, and the study that could settle it."""
+
     question: Question
     method: str
     rival: str | None
-    """None for chance."""
+    """None stands for chance."""
     lead: float
-    remedy: Remedy
-    """
-    - `trials`: `more_trials` further ones would settle it.
-    - `groups`: no number of trials would, for the slides or patients leave too much doubt.
-    - `measure`: one trial does not show the noise, and `more_trials` further ones would.
-    - `none`: there is no lead, or it would take more than MOST_TRIALS.
-    """
-    more_trials: int | None
-    times_the_groups: float | None
-    """With `groups`, at least this many times as many are needed. None if over 100."""
+    study: LargerStudy | None
+    """None if there is no lead, or if a single trial gives nothing to project from."""
 
 
-def what_would_settle(
-    panel: Panel, ours: int, theirs: int, lead: float, comparisons: int
-) -> tuple[Remedy, int | None, float | None]:
-    """The last three fields of an `Outlook`. `theirs` may be `panel.constant`."""
+def larger_study(
+    panel: Panel, ours: int, theirs: int, lead: float, comparisons: int, contenders: Floats
+) -> LargerStudy | None:
+    """Finds the smallest study with even odds of settling whether `ours` beats `theirs`.
+
+    More trials are preferred to more patients. If no study has even odds, the largest is returned.
+    `theirs` may be `panel.constant`. `contenders` has the mean scores of both sides, and of the
+    methods that could have been in the lead instead.
+    """
     trials = panel.scores.shape[1]
-    if trials < 2:
-        return "measure", ENOUGH_TO_MEASURE - trials, None
-    if lead <= ROUNDING:
-        return "none", None, None
+    if trials < 2 or lead <= ROUNDING:
+        return None
     first, second = np.array([ours]), np.array([theirs])
-    of_trials = (
-        panel.trials.of_scores(first)
-        if theirs == panel.constant
-        else panel.trials.of_differences(first, second)
-    )
-    of_groups = panel.groups.spread(first, second)
-    passing = np.minimum(panel.groups.passing_variance(ours, theirs), of_groups.variance)
-    lasting = Spread(of_groups.variance - passing, of_groups.freedom)
-    if lasting.margin(comparisons)[0] >= lead:
-        larger = Spread(lasting.variance / GROUP_FACTORS, lasting.freedom * GROUP_FACTORS)
-        enough = GROUP_FACTORS[larger.margin(comparisons) < lead]
-        return "groups", None, float(enough[0]) if len(enough) else None
+    if theirs == panel.constant:
+        of_trials = panel.trials.of_scores(first)
+    else:
+        of_trials = panel.trials.of_differences(first, second)
+    of_patients = panel.groups.variance(first, second)
 
-    totals = np.arange(trials + 1, MOST_TRIALS + 1)
-    shrink = trials / totals
-    more = Spread(of_trials.variance * shrink, of_trials.freedom * (totals - 1) / (trials - 1))
-    remaining = Spread(lasting.variance + passing * shrink, lasting.freedom)
-    settled = totals[margin(more, remaining, comparisons) < lead]
-    return ("trials", int(settled[0]) - trials, None) if len(settled) else ("none", None, None)
+    # Each run's own luck with each patient shows in both variances, and falls with both numbers.
+    of_both = min(panel.groups.run_variance(ours, theirs), of_patients.value[0])
+    only_trials = np.maximum(of_trials.value - of_both, 0)
+    only_patients = of_patients.value - of_both
+
+    trial_counts = np.arange(trials, max(MOST_TRIALS, 2 * trials) + 1)
+    factor_choices = PATIENT_FACTORS if of_patients.dof[0] else PATIENT_FACTORS[:1]
+    # The first pair is the present study.
+    totals, factors = (grid.ravel()[1:] for grid in np.meshgrid(trial_counts, factor_choices))
+    later_trials = only_trials * trials / totals
+    later_patients = only_patients / factors
+    later_both = of_both * trials / totals / factors
+    margins = margin(
+        Variance(later_trials + later_both, of_trials.dof * (totals - 1) / (trials - 1)),
+        Variance(later_patients + later_both, of_patients.dof * factors),
+        comparisons,
+    )
+    odds = _odds_of_settling(
+        lead,
+        float(only_trials[0] + only_patients[0] + of_both),
+        later_trials + later_patients + later_both,
+        margins,
+        contenders,
+    )
+
+    likely = np.flatnonzero(odds >= EVEN_ODDS)
+    best = min(likely, key=lambda n: (factors[n] > 1, totals[n] * factors[n]), default=-1)
+    return LargerStudy(int(totals[best]), int(factors[best]), float(odds[best]))
+
+
+def _odds_of_settling(
+    lead: float, variance: float, later_variances: Floats, margins: Floats, contenders: Floats
+) -> Floats:
+    """Gives, for each larger study, the probability that its estimate lies beyond its margin."""
+    if variance <= 0:
+        return np.asarray(lead > margins, float)
+    reliability, weights = _reliabilities(contenders, variance)
+    # The larger study's estimate is a weighted mean of the present one and that of the new data.
+    new_share = 1 - later_variances[:, None] / variance
+    centre = lead * (1 - new_share * (1 - reliability))
+    spread = np.sqrt(variance * new_share * (1 - new_share * (1 - reliability)))
+    spread = np.maximum(spread, ROUNDING)
+    edge = margins[:, None]
+    return np.asarray((ndtr((centre - edge) / spread) + ndtr((-centre - edge) / spread)) @ weights)
+
+
+def _reliabilities(contenders: Floats, variance: float) -> tuple[Floats, Floats]:
+    """Lists the shares of a lead that may be real, and the probability of each.
+
+    The leader was picked for its score, so a part of its lead is luck. That part is large if the
+    contenders lie no further apart than noise would put them. Their true standard deviation gets
+    a half-Cauchy prior, whose scale is the standard error of one method's score.
+    """
+    noise = variance / 2
+    true_variances = noise * np.tan(np.linspace(0.01, 0.99, 50) * np.pi / 2) ** 2
+    observed = true_variances + noise
+    squares = len(contenders) * contenders.var()
+    log_likelihood = -((len(contenders) - 1) * np.log(observed) + squares / observed) / 2
+    weights = np.exp(log_likelihood - log_likelihood.max())
+    return true_variances / observed, weights / weights.sum()

@@ -8,6 +8,8 @@ from functools import partial
 from pathlib import Path
 from statistics import fmean
 
+import numpy as np
+
 from histodg.analysis import ensembles
 from histodg.analysis.roster import Roster
 from histodg.analysis.selection import Pick, Selector, select
@@ -16,7 +18,7 @@ from histodg.analysis.tally_store import TallyStore
 from histodg.config import Metric, ReportSettings
 from histodg.errors import UserError
 from histodg.runs.collection import Gathered
-from histodg.runs.measures import MEASURES, mean_defined
+from histodg.runs.measures import MEASURES, Floats, mean_defined
 from histodg.runs.record import Checkpoint
 
 _ScoreOf = Callable[[Pick], float | None]
@@ -24,8 +26,10 @@ _ScoreOf = Callable[[Pick], float | None]
 
 @dataclass(frozen=True)
 class TrialScores:
+    """One entry of a table: a score for each trial."""
+
     by_trial: dict[int, float]
-    """Empty if there was nothing to select, or if the measure is undefined."""
+    """It is empty if there was nothing to select, or if the measure is undefined."""
     complete: bool
 
     @property
@@ -34,14 +38,14 @@ class TrialScores:
 
     @property
     def error(self) -> float | None:
-        """The population standard deviation ÷ √trials, so 0 for one trial."""
-        if (mean := self.mean) is None:
+        """DomainBed's standard error over trials, or None for one trial, which shows none."""
+        if (mean := self.mean) is None or len(self.by_trial) < 2:
             return None
         return math.hypot(*(value - mean for value in self.by_trial.values())) / len(self.by_trial)
 
 
 class Results(Roster):
-    """Runs must be comparable; see `histodg.analysis.comparability`."""
+    """Selects and scores runs, which `histodg.analysis.comparability` has found comparable."""
 
     def __init__(
         self,
@@ -63,14 +67,14 @@ class Results(Roster):
         """The measures that every run took at each validation, and that can therefore select."""
         self._usual: Metric = "f1" if "f1" in self.recorded else "accuracy"
         self.main_metric: Metric = settings.metric or self._usual
-        """What rows are ordered and judged by."""
+        """The measure that orders and judges the rows."""
         self.metrics: list[Metric] = [self.main_metric]
-        """Those that tables of several measures show. Beside F1, the paper gives accuracy."""
+        """The measures that the main tables show. Beside F1, the paper gives accuracy."""
         if self.main_metric == "f1":
             self.metrics.insert(0, "accuracy")
         self._picks: dict[tuple[str, str, str, Metric], dict[int, Pick]] = {}
         self._scores: dict[tuple[str, str, str | None, Metric], TrialScores] = {}
-        self._chances: dict[tuple[str, str, Metric], list[float | None]] = {}
+        self._constants: dict[tuple[str, str, Metric], Floats | None] = {}
         if imported and self.main_metric not in self.recorded:
             raise UserError(
                 f"These runs have neither {MEASURES[self.main_metric].title} nor predictions. "
@@ -121,32 +125,32 @@ class Results(Roster):
         )
 
     def judged_by(self, metric: Metric) -> "Results":
-        """The same picks under another main measure."""
+        """Gives a copy with the same picks, under another main measure."""
         other, selecting = copy.copy(self), self.selector(self.main_metric).metric
         other.settings = self.settings.model_copy(update={"select_by": selecting})
         other.main_metric, other._scores = metric, {}
         return other
 
     def by_sample(self) -> "Results":
-        """The same picks, scored as validation is."""
+        """Gives the same picks scored by sample, as validation is."""
         if not self.by_group:
             return self
         other = copy.copy(self)
         other.settings = self.settings.model_copy(update={"by": "sample"})
-        other._scores, other._chances = {}, {}
+        other._scores, other._constants = {}, {}
         return other
 
     def asked_to_select(self, shown: Metric) -> Metric:
         return shown if self.settings.select_by == "own" else self.settings.select_by
 
     def selector(self, shown: Metric) -> Selector:
-        """What is behind a column that shows this metric. It is the same for every row."""
+        """Gives the selection rule of a column that shows this metric, in every row."""
         asked = self.asked_to_select(shown)
         metric = asked if asked in self.recorded else self._usual
         return Selector(self.settings.selection, metric, self.settings.part, self.imported)
 
     def picks(self, dataset: str, method: str, domain: str, shown: Metric) -> dict[int, Pick]:
-        """By trial, for the trials that have something to select."""
+        """Selects a checkpoint in each trial that has one to offer."""
         selector = self.selector(shown)
         key = dataset, method, domain, selector.metric
         if key in self._picks:
@@ -172,7 +176,7 @@ class Results(Roster):
         return self.tallies.of(pick, self.by_group)
 
     def score(self, pick: Pick, metric: Metric) -> float | None:
-        """None if it is undefined, or needs predictions that are not here."""
+        """Gives the pick's score, or None if it is undefined or needs absent predictions."""
         recorded = None if self.by_group or pick.members else pick.scores.of(metric)
         # Release 0.1.0 gave an undefined F1 as 0.
         doubtful = metric == "f1" and recorded == 0 and pick.scores.confusion is None
@@ -189,7 +193,7 @@ class Results(Roster):
         return recorded
 
     def one_class_trials(self, dataset: str, method: str, domain: str, shown: Metric) -> int:
-        """In how many trials the pick gives all samples one class, though the domain has others."""
+        """Counts the trials that give all samples one class, although the domain has others."""
         picks = self.picks(dataset, method, domain, shown).values()
         return sum(
             sum(map(any, rows)) > 1 and sum(map(any, zip(*rows, strict=True))) == 1
@@ -197,32 +201,50 @@ class Results(Roster):
             if (rows := self.confusion(pick))
         )
 
-    def _chance_by_trial(self, dataset: str, domain: str, metric: Metric) -> list[float | None]:
-        """For the trials whose class counts are known. None where the measure is undefined."""
-        if (key := (dataset, domain, metric)) not in self._chances:
+    def _constant_scores(self, dataset: str, domain: str, metric: Metric) -> Floats | None:
+        """Scores each constant answer, averaged over trials. It is None without class counts.
+
+        The scores are NaN if the measure is undefined in some trial.
+        """
+        if (key := (dataset, domain, metric)) not in self._constants:
             counts: dict[int, list[int]] = {}
             for method in self.rows(dataset):
                 for trial, pick in self.picks(dataset, method, domain, metric).items():
                     if trial not in counts and (rows := self.confusion(pick)):
                         counts[trial] = [sum(row) for row in rows]
             positive = self.specs[dataset].data.positive_label
-            self._chances[key] = [MEASURES[metric].chance(c, positive) for c in counts.values()]
-        return self._chances[key]
+            by_trial = [MEASURES[metric].of_constants(sizes, positive) for sizes in counts.values()]
+            self._constants[key] = np.mean(by_trial, 0) if by_trial else None
+        return self._constants[key]
 
     def defined(self, dataset: str, metric: Metric) -> list[str]:
-        """The domains that are not known to lack a class which the measure needs in some trial."""
-        domains = self.domains[dataset]
-        return [d for d in domains if None not in self._chance_by_trial(dataset, d, metric)]
+        """Lists the domains that are not known to lack a class which the measure needs."""
+        each = {d: self._constant_scores(dataset, d, metric) for d in self.domains[dataset]}
+        return [d for d, scores in each.items() if scores is None or not np.isnan(scores).any()]
+
+    def constant_answer(self, dataset: str, metric: Metric) -> int | None:
+        """Finds the class that is the best constant answer over all domains together.
+
+        A model does not know which domain a sample is from, so chance may not know it either.
+        """
+        each = (self._constant_scores(dataset, d, metric) for d in self.defined(dataset, metric))
+        known = [scores for scores in each if scores is not None]
+        return int(np.mean(known, 0).argmax()) if known else None
 
     def chance(self, dataset: str, domain: str | None, metric: Metric) -> float | None:
-        """The score of a domain's best constant answer. No domain means their average."""
-        if domain is not None:
-            return mean_defined(self._chance_by_trial(dataset, domain, metric))
-        each = [self.chance(dataset, name, metric) for name in self.defined(dataset, metric)]
-        return None if None in each else mean_defined(each)
+        """Gives the score of the best constant answer. No domain means the average over them."""
+        answer, defined = self.constant_answer(dataset, metric), self.defined(dataset, metric)
+        if answer is None or (domain is not None and domain not in defined):
+            return None
+        levels = []
+        for name in defined if domain is None else [domain]:
+            if (scores := self._constant_scores(dataset, name, metric)) is None:
+                return None
+            levels.append(scores[answer])
+        return fmean(levels)
 
     def scores(self, dataset: str, method: str, domain: str | None, shown: Metric) -> TrialScores:
-        """Held out. No domain means the average of those where the measure is defined."""
+        """Gives the held-out scores. No domain means the average where the measure is defined."""
         if (key := (dataset, method, domain, shown)) not in self._scores:
             defined = self.defined(dataset, shown)
             domains = defined if domain is None else [domain]
@@ -239,7 +261,7 @@ class Results(Roster):
     def validation(
         self, dataset: str, method: str, domain: str | None, shown: Metric
     ) -> TrialScores:
-        """The mean validation score at the picked checkpoints. Empty if some run has none."""
+        """Gives the validation scores at the picked checkpoints, if every run has them."""
         # No run keeps its predictions on validation samples, which an ensemble would need.
         if shown not in self.recorded or method in self.ensembles:
             return TrialScores({}, self.scores(dataset, method, domain, shown).complete)
@@ -249,7 +271,7 @@ class Results(Roster):
         )
 
     def validated(self, dataset: str, checkpoint: Checkpoint, metric: Metric) -> float | None:
-        """Without the domains where it is undefined, which release 0.1.0 counted as 0."""
+        """Averages over the domains where the measure is defined. Release 0.1.0 gave others 0."""
         return mean_defined(
             value
             for domain, scores in checkpoint.validation.items()
@@ -273,7 +295,7 @@ class Results(Roster):
         return TrialScores(values, len(values) == len(trials) and not lacking)
 
     def overall(self, method: str, shown: Metric, datasets: Sequence[str]) -> TrialScores:
-        """The mean of the datasets' means, as one value, if the method has them all."""
+        """Averages the datasets' means into one value, if the method has them all."""
         each = [self.scores(dataset, method, None, shown) for dataset in datasets]
         means = [scores.mean for scores in each if scores.mean is not None]
         if len(means) < len(each):
@@ -281,7 +303,7 @@ class Results(Roster):
         return TrialScores({0: fmean(means)}, all(scores.complete for scores in each))
 
     def methods(self, *datasets: str) -> list[str]:
-        """Best first. Those without a score on every dataset, or screened out, follow."""
+        """Lists the rows, best first. Those that lack a dataset or were screened out come last."""
         names = sorted({method for dataset in datasets for method in self.rows(dataset)})
 
         dropped = [method for dataset in datasets for method in self.screened_out(dataset)]
@@ -294,7 +316,7 @@ class Results(Roster):
         return sorted(names, key=standing)
 
     def selected_method(self, dataset: str, among: Iterable[str] | None = None) -> str | None:
-        """The method with the best validation score: a choice made without held-out scores."""
+        """Finds the method with the best validation score, without seeing held-out scores."""
         metric = self.selector(self.main_metric).metric
         found = {m: self.validation(dataset, m, None, metric) for m in among or self.rows(dataset)}
         standing = {m: (s.complete, s.mean) for m, s in found.items() if s.mean is not None}

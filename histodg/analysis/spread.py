@@ -14,21 +14,21 @@ Rows = NDArray[np.intp]
 
 
 @dataclass(frozen=True)
-class Spread:
-    """Of several estimates at once. Noise that was not measured has 0 for both."""
+class Variance:
+    """Holds the variances of several estimates. Noise that was not measured has 0 in both."""
 
-    variance: Floats
-    freedom: Floats
+    value: Floats
+    dof: Floats
 
-    def __add__(self, other: "Spread") -> "Spread":
-        """Of a sum of independent parts, by Satterthwaite's rule."""
-        variance = self.variance + other.variance
-        doubt = sum(part.variance**2 / np.maximum(part.freedom, 1) for part in (self, other))
-        most = self.freedom + other.freedom
-        freedom = np.divide(variance**2, doubt, out=np.array(most, float), where=doubt > 0)
-        return Spread(variance, np.minimum(freedom, most))
+    def __add__(self, other: "Variance") -> "Variance":
+        """Adds independent parts, with the degrees of freedom of Satterthwaite's rule."""
+        variance = self.value + other.value
+        doubt = sum(part.value**2 / np.maximum(part.dof, 1) for part in (self, other))
+        most = self.dof + other.dof
+        dof = np.divide(variance**2, doubt, out=np.array(most, float), where=doubt > 0)
+        return Variance(variance, np.minimum(dof, most))
 
     def margin(self, comparisons: int) -> Floats:
-        """Half an interval. By Bonferroni's correction, that many hold together at LEVEL."""
-        quantile = stdtrit(np.maximum(self.freedom, 1), 1 - (1 - LEVEL) / (2 * comparisons))
-        return np.where(self.freedom > 0, quantile * np.sqrt(self.variance), np.nan)
+        """Gives half an interval's width, with Bonferroni's correction for `comparisons`."""
+        quantile = stdtrit(np.maximum(self.dof, 1), 1 - (1 - LEVEL) / (2 * comparisons))
+        return np.where(self.dof > 0, quantile * np.sqrt(self.value), np.nan)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from histodg.analysis.jackknife import (
     Counts,
     auroc_without_each,
-    chance_without_each,
+    constant_without_each,
     counted_without_each,
     known_mean,
     ratio,
@@ -33,7 +33,7 @@ _JACKKNIFED = sorted(measures.MEASURES)
 
 @dataclass(frozen=True)
 class Tally:
-    """Nothing in it grows with the number of patches. What is undefined is NaN."""
+    """A summary of predictions that grows only with the groups. What is undefined is NaN."""
 
     positive: int | None
     patches: int
@@ -44,14 +44,14 @@ class Tally:
     """The number of known groups that have samples of several classes."""
     groups: NDArray[np.uint64]
     """A hash of each group's name."""
-    sizes: Counts
-    """By group."""
+    class_sizes: Counts
+    """The number of samples, as groups × classes."""
     jackknife: Floats
-    """The run and the best constant answer × measures × groups: the score without the group."""
+    """The score without each group, as measures × groups."""
     confusion: Counts
-    """True class first."""
+    """A row for each true class, and a column for each answer."""
     aurocs: Floats
-    """Of each class against the rest."""
+    """The AUROC of each class against the rest."""
     roc: Floats
     """Classes × `ROC_GRID`: the sensitivity of each class against the rest."""
     calibration: Floats
@@ -62,9 +62,19 @@ class Tally:
             return self._reported(self.aurocs)
         return float(measures.MEASURES[metric].of_confusion(self.confusion, self.positive))
 
-    def without_each(self, metric: Metric, *, constant: bool = False) -> Floats:
-        """The score with each group left out, or that of the best constant answer."""
-        return np.asarray(self.jackknife[int(constant), _JACKKNIFED.index(metric)])
+    def without_each(self, metric: Metric) -> Floats:
+        """Gives the score with each group left out."""
+        return np.asarray(self.jackknife[_JACKKNIFED.index(metric)])
+
+    def constant_without_each(self, metric: Metric, answer: int) -> Floats:
+        """Gives the score of always answering one class, with each group left out."""
+        measure = measures.MEASURES[metric]
+        return constant_without_each(measure, self.class_sizes, answer, self.positive)
+
+    @property
+    def sizes(self) -> Counts:
+        """The number of samples in each group."""
+        return np.asarray(self.class_sizes.sum(1))
 
     @property
     def recalls(self) -> Floats:
@@ -77,7 +87,7 @@ class Tally:
 
     @property
     def measures(self) -> dict[str, float]:
-        """By the names in `MEASURES`."""
+        """The value of each of `MEASURES`, by its name."""
         truths = self.confusion.sum(1)
         false_alarms = self.confusion.sum(0) - self.confusion.diagonal()
         specificities = 1 - ratio(false_alarms, truths.sum() - truths)
@@ -97,7 +107,7 @@ class Tally:
 
 
 def tally(table: "pd.DataFrame", positive: int | None, *, by_group: bool = False) -> Tally:
-    """From rows of a predictions file. With `by_group`, a patient counts as one sample."""
+    """Sums up rows of a predictions file. With `by_group`, a patient counts as one sample."""
     # A report whose tallies are all cached need not load pandas.
     from pandas.util import hash_array, hash_pandas_object
 
@@ -140,8 +150,8 @@ def tally(table: "pd.DataFrame", positive: int | None, *, by_group: bool = False
         ungrouped=int(unknown.sum()),
         mixed=int(np.isin(np.flatnonzero(several), codes[~unknown]).sum()),
         groups=groups,
-        sizes=counts.sum((1, 2)),
-        jackknife=np.array([own, [chance_without_each(one, counts, positive) for one in each]]),
+        class_sizes=counts.sum(2),
+        jackknife=np.array(own),
         confusion=counts.sum(0),
         aurocs=np.array(aurocs),
         roc=np.array([_roc(*one) for one in against_rest]),

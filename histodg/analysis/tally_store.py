@@ -19,14 +19,14 @@ from histodg.runs.record import RunRecord
 if TYPE_CHECKING:
     import pandas as pd
 
-VERSION = 4
+VERSION = 5
 """Raise it with any change to what a tally holds or to how it is computed."""
 TABLES_KEPT = 8
 """One run serves several domains and checkpoints in a row, and several ensembles."""
 
 
 class TallyStore:
-    """`cache` is a folder that may be deleted at any time. Without one, nothing is written."""
+    """Computes each tally once. `cache` is an optional folder, which may be deleted at any time."""
 
     def __init__(self, gathered: Gathered, cache: Path | None = None) -> None:
         self._load, self._cache = gathered.predictions, cache
@@ -38,14 +38,14 @@ class TallyStore:
         """By run, what is wrong with its predictions."""
 
     def of(self, pick: Pick, by_group: bool = False) -> Tally | None:
-        """None if it is not cached and the predictions are absent or damaged."""
-        name = _name(pick) + "-by-group" * by_group
+        """Gives the pick's tally, or None if it is not cached and its predictions are unusable."""
+        name = f"{_name(pick)}-by-group" if by_group else _name(pick)
         if name not in self._tallies:
             self._tallies[name] = self._cached(name) or self._computed(name, pick, by_group)
         return self._tallies[name]
 
     def rows(self, pick: Pick) -> "pd.DataFrame | None":
-        """The rows that the pick's scores came from, a row a sample."""
+        """Reads the predictions that the pick's scores came from, with a row for each sample."""
         import pyarrow
 
         run = pick.record.spec.name
@@ -99,7 +99,7 @@ def _recorded(pick: Pick) -> tuple[float, float, int]:
 
 
 def _name(pick: Pick) -> str:
-    """A run that is trained again keeps its key, but other predictions have another loss."""
+    """Names a tally by its scores too, because a run that is trained again keeps its key."""
     if pick.members:
         samples = pick.part if pick.part == "all" else _name(replace(pick, members=()))
         members = [_name(replace(member, part="all")) for member in pick.members]

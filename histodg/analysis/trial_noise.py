@@ -11,21 +11,24 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import fdtrc, fdtri
 
-from histodg.analysis.spread import LEVEL, Rows, Spread
+from histodg.analysis.spread import LEVEL, Rows, Variance
 from histodg.runs.measures import Floats
 
 OWN_SHARE = 1 / 6
 """A method's own trials count for at least this much, since few of them can hide an outlier."""
 PRIOR_WEIGHTS = np.geomspace(0.5, 512, 21)
 NO_VARIANCE = 1e-14
-NOTABLE_SPAN = 0.03
-LARGE_SPAN = 0.08
-GROSS_SPAN = 0.2
-TIMES_THE_USUAL_SPAN = 4
+NOTABLE_RANGE = 0.03
+LARGE_RANGE = 0.08
+GROSS_RANGE = 0.2
+TIMES_THE_USUAL_RANGE = 4
 
 
 class TrialNoise:
-    """From methods × trials × domains. It takes four methods with every trial to share."""
+    """The noise of trials in a table of methods × trials × domains.
+
+    Methods share their variances only if at least four of them have every trial.
+    """
 
     def __init__(self, scores: Floats) -> None:
         self._scores = scores
@@ -37,8 +40,8 @@ class TrialNoise:
         self.outliers = np.zeros(methods, bool)
         """The methods that are noisier than the rest by more than chance explains."""
         self._correlation, self._variance = 0.0, 0.0
-        self._pooled_freedom = max(pooled - 1, 1) * (trials - 1)
-        self._of_one_method = Spread(np.zeros(1), np.zeros(1))
+        self._pooled_dof = max(pooled - 1, 1) * (trials - 1)
+        self._of_one_method = Variance(np.zeros(1), np.zeros(1))
         if pooled < 3 or trials < 2:
             return
 
@@ -48,66 +51,66 @@ class TrialNoise:
         residuals = (scores - shared) / np.sqrt(own_part)
         self._correlation = _correlation(residuals[whole])
         by_run, by_trial = _from_runs(residuals, self._correlation), _from_trials(residuals)
-        freedom = float(np.median(by_run.freedom[whole]))
-        weight, scale = _fit_prior(by_run.variance[whole], freedom)
+        dof = float(np.median(by_run.dof[whole]))
+        weight, scale = _fit_prior(by_run.value[whole], dof)
         tails = np.minimum(*(_tail(each, weight, scale) for each in (by_run, by_trial)))
         self.outliers = tails < (1 - LEVEL) / pooled
         # By chance alone, the noisiest of n methods has a tail of about 1 / 2n.
         ordinary = np.minimum(tails * 2 * pooled, 1)
         # Among few methods an outlier does not stand out, so they lend little, and three nothing.
         others = (pooled - 3) * (trials - 1) / 2
-        self.weights = ordinary * min(weight, others, freedom * (1 / OWN_SHARE - 1))
-        self._variance = float(np.average(by_run.variance[whole], weights=ordinary[whole]))
-        self._of_one_method = Spread(
-            _larger(shared, 0).variance, np.array([trials - 1.0])
-        ) + Spread(np.array([self._variance * own_part]), np.array([float(self._pooled_freedom)]))
+        self.weights = ordinary * min(weight, others, dof * (1 / OWN_SHARE - 1))
+        self._variance = float(np.average(by_run.value[whole], weights=ordinary[whole]))
+        self._of_one_method = Variance(
+            _larger(shared, 0).value, np.array([trials - 1.0])
+        ) + Variance(np.array([self._variance * own_part]), np.array([float(self._pooled_dof)]))
 
-    def of_differences(self, ours: Rows, theirs: Rows) -> Spread:
-        """Of the mean over the trials that both have."""
+    def of_differences(self, ours: Rows, theirs: Rows) -> Variance:
+        """Gives the variance of each pair's mean difference over the trials that both have."""
         tables = self._scores[ours] - self._scores[theirs]
         weights = np.minimum(self.weights[ours], self.weights[theirs])
-        return self._moderated(tables, weights, 2 * self._variance, self._pooled_freedom)
+        return self._moderated(tables, weights, 2 * self._variance, self._pooled_dof)
 
-    def of_scores(self, ours: Rows) -> Spread:
-        """Of a method's own mean, in which shared luck does not cancel."""
-        variance, freedom = self._of_one_method.variance[0], self._of_one_method.freedom[0]
-        most = max(freedom, self._scores.shape[1] - 1)
+    def of_scores(self, ours: Rows) -> Variance:
+        """Gives the variance of each method's own mean, in which shared luck does not cancel."""
+        variance, dof = self._of_one_method.value[0], self._of_one_method.dof[0]
+        most = max(dof, self._scores.shape[1] - 1)
         return self._moderated(self._scores[ours], self.weights[ours], variance, most)
 
-    def _moderated(self, tables: Floats, weights: Floats, prior: float, most: float) -> Spread:
+    def _moderated(self, tables: Floats, weights: Floats, prior: float, most: float) -> Variance:
         own = _larger(tables, self._correlation)
-        freedom = own.freedom + weights
-        variance = (own.freedom * own.variance + weights * prior) / np.where(freedom, freedom, 1)
-        return Spread(variance / np.maximum(_trials(tables), 1), np.minimum(freedom, most))
+        dof = own.dof + weights
+        variance = (own.dof * own.value + weights * prior) / np.where(dof, dof, 1)
+        return Variance(variance / np.maximum(_trials(tables), 1), np.minimum(dof, most))
 
 
 def erratic(scores: Floats, noise: TrialNoise) -> NDArray[np.bool_]:
-    """Whose trials disagree: by far more than the other methods' do, or by very much."""
+    """Flags the methods whose trials lie very far apart, or much further than the others' do."""
     means = scores.mean(2)
-    spans = np.fmax.reduce(means, 1) - np.fmin.reduce(means, 1)
+    ranges = np.fmax.reduce(means, 1) - np.fmin.reduce(means, 1)
     # Among few methods, no variance is an outlier beyond doubt.
-    repeated = spans[_trials(scores) > 1]
+    repeated = ranges[_trials(scores) > 1]
     usual = np.quantile(repeated, 0.5, method="lower") if len(repeated) else 0
-    large = np.clip(TIMES_THE_USUAL_SPAN * usual, LARGE_SPAN, GROSS_SPAN)
-    return np.asarray(spans >= np.where(noise.outliers, NOTABLE_SPAN, large))
+    large = np.clip(TIMES_THE_USUAL_RANGE * usual, LARGE_RANGE, GROSS_RANGE)
+    return np.asarray(ranges >= np.where(noise.outliers, NOTABLE_RANGE, large))
 
 
 def _pool(scores: Floats) -> NDArray[np.bool_]:
-    """The methods that have every trial, less the noisiest if it is far from the rest.
+    """Picks the methods that have every trial, less the noisiest if it is far from the rest.
 
     Among few methods its noise would pass for shared luck, and make all of them look noisy.
     """
     whole = np.asarray(~np.isnan(scores).any((1, 2)))
-    count, freedom = int(whole.sum()), scores.shape[1] - 1
-    if count < 3 or freedom < 1:
+    count, dof = int(whole.sum()), scores.shape[1] - 1
+    if count < 3 or dof < 1:
         return whole
-    variances = _from_trials(scores - scores[whole].mean(0)).variance
+    variances = _from_trials(scores - scores[whole].mean(0)).value
     noisiest = np.where(whole, variances, -1).argmax()
     others = whole & (np.arange(len(scores)) != noisiest)
-    variances = _from_trials(scores - scores[others].mean(0)).variance
+    variances = _from_trials(scores - scores[others].mean(0)).value
     own = variances[noisiest] * (count - 1) / count
     usual = max(variances[others].sum() / (count - 2), NO_VARIANCE)
-    far = fdtrc(freedom, (count - 2) * freedom, own / usual) < (1 - LEVEL) / count
+    far = fdtrc(dof, (count - 2) * dof, own / usual) < (1 - LEVEL) / count
     return others if far else whole
 
 
@@ -116,40 +119,40 @@ def _trials(tables: Floats) -> Floats:
 
 
 def _deviations(tables: Floats) -> Floats:
-    """From the mean over trials, scaled so that their squares sum to the variance."""
+    """Subtracts the mean over trials, and scales the rest so that squares sum to the variance."""
     trials = _trials(tables)[:, None, None]
     centred = tables - np.nansum(tables, 1, keepdims=True) / np.maximum(trials, 1)
     return np.asarray(np.nan_to_num(centred) / np.sqrt(np.maximum(trials - 1, 1)))
 
 
-def _from_trials(tables: Floats) -> Spread:
-    """The variance of one trial's mean over domains, from those means."""
+def _from_trials(tables: Floats) -> Variance:
+    """Estimates the variance of one trial's mean over domains, from those means."""
     variance = (_deviations(tables).mean(2) ** 2).sum(1)
-    return Spread(variance, np.maximum(_trials(tables) - 1, 0))
+    return Variance(variance, np.maximum(_trials(tables) - 1, 0))
 
 
-def _from_runs(tables: Floats, correlation: float) -> Spread:
-    """The same from each domain's variance, which rests on more degrees of freedom."""
+def _from_runs(tables: Floats, correlation: float) -> Variance:
+    """Estimates the same from each domain's variance, which has more degrees of freedom."""
     variances = (_deviations(tables) ** 2).sum(1)
     total, squares = variances.sum(1), (variances**2).sum(1)
     summed = total + correlation * (np.sqrt(variances).sum(1) ** 2 - total)
     overlap = squares + correlation**2 * (total**2 - squares)
     independent_domains = np.divide(total**2, overlap, out=np.ones(len(total)), where=overlap > 0)
-    freedom = np.maximum(_trials(tables) - 1, 0) * independent_domains
-    return Spread(summed / tables.shape[2] ** 2, freedom)
+    dof = np.maximum(_trials(tables) - 1, 0) * independent_domains
+    return Variance(summed / tables.shape[2] ** 2, dof)
 
 
-def _larger(tables: Floats, correlation: float) -> Spread:
-    """The pooled correlation must not hide a method whose own runs move together."""
+def _larger(tables: Floats, correlation: float) -> Variance:
+    """Takes the larger estimate, so that a method whose runs move together is not hidden."""
     by_run = _from_runs(tables, correlation)
-    return Spread(np.maximum(by_run.variance, _from_trials(tables).variance), by_run.freedom)
+    return Variance(np.maximum(by_run.value, _from_trials(tables).value), by_run.dof)
 
 
 def _correlation(tables: Floats) -> float:
-    """How alike one trial's luck is in two domains, whose runs share a seed and draws."""
-    independent = _from_runs(tables, 0).variance
-    found = _from_trials(tables).variance - independent
-    possible = _from_runs(tables, 1).variance - independent
+    """Estimates how alike a trial's luck is in two domains, whose runs share a seed and draws."""
+    independent = _from_runs(tables, 0).value
+    found = _from_trials(tables).value - independent
+    possible = _from_runs(tables, 1).value - independent
     if not (varying := possible > NO_VARIANCE).any():
         return 1.0
     # Few trials bias a mean of ratios towards zero, and one erratic method rules a ratio of sums.
@@ -157,8 +160,8 @@ def _correlation(tables: Floats) -> float:
     return float(np.clip(max(pooled), 0, 1))
 
 
-def _fit_prior(variances: Floats, freedom: float) -> tuple[float, float]:
-    """The weight and scale under which the variances would differ as much as they do.
+def _fit_prior(variances: Floats, dof: float) -> tuple[float, float]:
+    """Finds the weight and scale under which the variances would differ as much as they do.
 
     They then follow an F distribution. The extremes are clipped first, in it and in them alike,
     so that a few outliers do not stop the other methods from sharing.
@@ -166,11 +169,11 @@ def _fit_prior(variances: Floats, freedom: float) -> tuple[float, float]:
     count = len(variances)
     ranks = np.clip(np.arange(count), count // 20, count - 1 - count // 10)
     found = np.log(np.maximum(np.sort(variances), NO_VARIANCE))[ranks]
-    expected = np.log(fdtri(freedom, PRIOR_WEIGHTS[:, None], (ranks + 0.5) / count))
+    expected = np.log(fdtri(dof, PRIOR_WEIGHTS[:, None], (ranks + 0.5) / count))
     best = np.abs(expected.std(1) - found.std()).argmin()
     return float(PRIOR_WEIGHTS[best]), float(np.exp(found.mean() - expected[best].mean()))
 
 
-def _tail(own: Spread, weight: float, scale: float) -> Floats:
-    """The chance of a variance this large in a method that is like the others."""
-    return np.asarray(fdtrc(np.maximum(own.freedom, 1), weight, own.variance / scale))
+def _tail(own: Variance, weight: float, scale: float) -> Floats:
+    """Gives the probability of a variance this large in a method that is like the others."""
+    return np.asarray(fdtrc(np.maximum(own.dof, 1), weight, own.value / scale))

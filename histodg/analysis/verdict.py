@@ -1,54 +1,58 @@
 """What one dataset's comparison decides: which method to train, if any."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
 from histodg.analysis.comparison import Comparison, Difference, compare
-from histodg.analysis.cost import Cost, as_cheap_as_any, costs
 from histodg.analysis.evidence import Evidence, read_evidence
 from histodg.analysis.recipes import own_settings, plain_counterpart
 from histodg.analysis.results import Results
 
 FITTED_TO_THE_NEW_SITE = ("ComBat", "T3A")
-"""Parts that no saved model holds."""
+"""The parts of a method that no saved model holds."""
+UNTRAINED_BACKBONE = "tiny"
+NEAR_TIE = 0.01
+"""A smaller lead is no reason to leave the baseline, unless its interval excludes zero."""
 
 
 @dataclass(frozen=True)
 class FairPick:
+    """The method that the other domains would choose for one domain, and its score there."""
+
     domain: str
     method: str
-    """The best on the other domains."""
     score: float
     top_score: float
-    """On this domain, of the method that leads the table."""
+    """The score on this domain of the method that leads the table."""
 
 
 @dataclass(frozen=True)
 class Verdict:
+    """Everything that is decided about one dataset. Lists of methods have the best one first."""
+
     dataset: str
     baseline: str
     evidence: Evidence
     comparison: Comparison
     by_setting: Comparison | None
-    """Where settings are compared for several methods: each row against its method's first."""
+    """Compares each row with its method's first, where settings vary for several methods."""
     recipes: dict[str, Difference | None]
     """The rows that bring their own settings, each against ERM on its backbone, if that was run."""
     guessing: Comparison | None
-    """Under balanced accuracy, if that shows nothing to beat chance although macro F1 might."""
+    """The comparison by balanced accuracy, if nothing beats chance in it but macro F1 might."""
     above_chance: list[str]
-    """Of the judged methods, best first, as are `winners`."""
     winners: list[str]
-    """Shown to beat the baseline."""
-    costs: dict[str, Cost]
-    """Of the shortlist. Empty unless the training of each was timed."""
+    """The judged methods that are shown to beat the baseline."""
+    untrained: list[str]
+    """The rows whose backbone starts from random weights."""
     fair_picks: list[FairPick]
     choice: str | None
     """The method to train. It is shown to beat chance."""
 
 
 def judge(results: Results, dataset: str, baseline: str, own_baselines: dict[str, str]) -> Verdict:
-    """`own_baselines` pairs rows that differ only in a setting."""
+    """Reaches the verdict on a dataset. `own_baselines` pairs rows that differ in one setting."""
     evidence = read_evidence(results, dataset)
     comparison = compare(results, dataset, evidence, baseline)
     several = set(own_baselines.values()) - {baseline}
@@ -63,17 +67,13 @@ def judge(results: Results, dataset: str, baseline: str, own_baselines: dict[str
     gains = comparison.differences if baseline in scores else {}
     winners = [method for method, gain in gains.items() if method in scores and gain.sign > 0]
 
-    fit = [
-        m for m in comparison.shortlist if m in above_chance and makes_a_model(results, dataset, m)
-    ]
-    # A wide interval must not let in a method that has less to show than the baseline.
-    fit = [m for m in fit if m in winners] or [
-        m for m in fit if baseline not in above_chance or scores[m] >= scores[baseline]
-    ]
-    fit = [method for method in fit if method not in comparison.erratic] or fit
-    timed = {m: cost for m, cost in costs(results, dataset).items() if m in comparison.shortlist}
-    timed = timed if len(timed) == len(comparison.shortlist) else {}
-    fit = as_cheap_as_any({m: cost for m, cost in timed.items() if m in fit}) or fit
+    candidates = {
+        method: scores[method]
+        for method in comparison.shortlist
+        if method in above_chance and makes_a_model(results, dataset, method)
+    }
+    collapsed = [method for method, found in comparison.collapses.items() if found.count]
+    choice = choose(candidates, baseline, winners, [*comparison.erratic, *collapsed])
     return Verdict(
         dataset,
         baseline,
@@ -84,14 +84,46 @@ def judge(results: Results, dataset: str, baseline: str, own_baselines: dict[str
         guessing,
         above_chance,
         winners,
-        timed,
+        _untrained(results, dataset),
         fair_picks(results, dataset, list(scores)),
-        fit[0] if fit and results.settings.selection != "oracle" else None,
+        None if results.settings.selection == "oracle" else choice,
     )
 
 
+def choose(
+    candidates: Mapping[str, float],
+    baseline: str,
+    winners: Collection[str],
+    unsteady: Collection[str],
+) -> str | None:
+    """Chooses the steady candidate with the best mean score, or the baseline on a near tie.
+
+    A method that scores below the baseline is never chosen over it. An unsteady one is chosen only
+    if no steady one is left.
+    """
+    least = candidates.get(baseline, 0)
+    scores = {method: score for method, score in candidates.items() if score >= least}
+    scores = {method: score for method, score in scores.items() if method not in unsteady} or scores
+    best = max(scores, key=scores.__getitem__, default=None)
+    if best and baseline in scores and best not in winners and scores[best] - least < NEAR_TIE:
+        return baseline
+    return best
+
+
 def makes_a_model(results: Results, dataset: str, row: str) -> bool:
-    return not set(results.rows(dataset)[row].split("+")) & set(FITTED_TO_THE_NEW_SITE)
+    """Tells whether `histodg fit` takes the row's method. A model answers for each file alone."""
+    parts = results.rows(dataset)[row].split("+")
+    return row not in results.uses_test_batches and set(parts).isdisjoint(FITTED_TO_THE_NEW_SITE)
+
+
+def _untrained(results: Results, dataset: str) -> list[str]:
+    if results.specs[dataset].data.kind == "bags":  # stored features need no backbone
+        return []
+    return [
+        row
+        for row in results.methods(dataset)
+        if any(run.backbone == UNTRAINED_BACKBONE for run in results.runs(dataset, row))
+    ]
 
 
 def _recipes(results: Results, dataset: str, evidence: Evidence) -> dict[str, Difference | None]:
@@ -108,7 +140,7 @@ def _above_chance(comparison: Comparison) -> list[str]:
 
 
 def fair_picks(results: Results, dataset: str, methods: Sequence[str]) -> list[FairPick]:
-    """Choosing among complete methods, best first, without the score that then judges it."""
+    """Chooses for each domain without its scores. `methods` are complete, and the best is first."""
     metric = results.main_metric
     domains = results.defined(dataset, metric)
     if len(methods) < 2 or len(domains) < 2:

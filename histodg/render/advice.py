@@ -2,9 +2,9 @@
 
 from histodg._util.progress import counted
 from histodg.analysis.cost import seconds_a_trial
-from histodg.analysis.outlook import MOST_TRIALS, Outlook
+from histodg.analysis.outlook import EVEN_ODDS, USUAL_TRIALS
 from histodg.analysis.results import Results
-from histodg.analysis.verdict import Verdict, makes_a_model
+from histodg.analysis.verdict import NEAR_TIE, Verdict, makes_a_model
 from histodg.render.table import time_text
 
 IMBALANCED = 1.3
@@ -15,18 +15,23 @@ NOTABLE_AUROC = 0.6
 def what_next(results: Results, verdict: Verdict, *, has_command: bool) -> str:
     if results.settings.selection == "oracle":
         return "These scores come from oracle selection, and are no basis for a choice."
-    comparison = verdict.guessing or verdict.comparison
-    settle = comparison.outlook and _to_settle(results, verdict, comparison.outlook)
+    comparison, settle = verdict.guessing or verdict.comparison, _to_settle(results, verdict)
     if any(name.startswith(f"{verdict.dataset}/") for name in results.gathered.missing):
         settle = "Finish the sweep first, as its missing runs may change these answers."
     if verdict.choice:
         reason = _reason(verdict)
         action = f"{'Meanwhile, train' if settle else 'Train'} {verdict.choice}{reason}"
-        action += ", with:" if has_command and reason else " with:" if has_command else "."
+        if has_command:
+            action += ", with:" if reason else " with:"
+        else:
+            action += "."
     elif comparison.chance is None:
         action = "No method is recommended while it is unknown whether any beats chance."
     elif not any(makes_a_model(results, verdict.dataset, m) for m in verdict.comparison.shortlist):
-        action = "No saved model holds ComBat or T3A. Run and judge the methods without them."
+        action = (
+            "No saved model holds ARM, MTL, ComBat or T3A, whose answers depend on the other "
+            "samples. Run and judge the methods without them."
+        )
     elif verdict.above_chance:
         action = "Train no model yet, as none that could be the best is shown to beat chance."
     else:
@@ -35,39 +40,63 @@ def what_next(results: Results, verdict: Verdict, *, has_command: bool) -> str:
 
 
 def _reason(verdict: Verdict) -> str:
-    if verdict.choice == next(iter(verdict.comparison.scores)):
+    """Says why the chosen method is not the one at the top of the table."""
+    scores, choice = verdict.comparison.scores, str(verdict.choice)
+    top = next(iter(scores))
+    if choice == top:
         return ""
-    if verdict.choice in verdict.winners:
-        return f", which beats {verdict.baseline} and could be the best"
+    if choice == verdict.baseline and scores[top] - scores[choice] < NEAR_TIE:
+        return f", as no method leads it by {100 * NEAR_TIE:g} point"
+    collapses = verdict.comparison.collapses.get(top)
+    if top in verdict.comparison.erratic or (collapses and collapses.count):
+        return f", as the trials of {top} are unsteady"
     return ", which no method is shown to beat"
 
 
-def _to_settle(results: Results, verdict: Verdict, outlook: Outlook) -> str | None:
+def _to_settle(results: Results, verdict: Verdict) -> str | None:
+    """Says which larger study could settle the first open question, and with what odds."""
+    comparison = verdict.guessing or verdict.comparison
+    trials, outlook = comparison.limits.trials, comparison.outlook
+    if trials < 2:
+        more, how = USUAL_TRIALS - trials, _how_to_sweep(results, verdict, USUAL_TRIALS)
+        return f"{counted(more, 'more trial')} would show how much training varies ({how})."
+    if outlook is None or (study := outlook.study) is None:
+        return None
     question = f"whether {outlook.method} beats {outlook.rival or 'chance'}"
-    if outlook.remedy == "groups":
-        times = outlook.times_the_groups
-        amount = f"at least {times:g}" if times else "over 100"
+    size = f"{study.trials} trials"
+    if study.patient_factor > 1:
+        size = f"{study.patient_factor} times the patients, with {size},"
+    odds = f"about {round(study.odds, 1):.0%}" if study.odds >= 0.1 else "under 10%"
+    if study.odds < EVEN_ODDS:
         return (
-            f"More trials cannot settle {question}: that needs more patients or sites, {amount} "
-            "times as many."
+            f"The lead is probably too small to settle {question}: even {size} would do so with a "
+            f"probability of {odds}."
         )
-    if outlook.more_trials is None:
-        tiny = f"It would take over {MOST_TRIALS} trials to settle {question}."
-        return tiny if outlook.lead > 0 else None
-    dataset, more = verdict.dataset, outlook.more_trials
-    how = f"sweep again with --trials {len(results.trials(dataset)) + more}"
-    how += " --screen" * bool(results.screened_out(dataset))
-    if seconds := more * seconds_a_trial(
-        results, dataset, list(verdict.comparison.scores | verdict.comparison.apart)
-    ):
+    if study.patient_factor > 1:
+        return (
+            f"More trials alone are unlikely to settle {question}. {size} would do so with a "
+            f"probability of {odds}."
+        )
+    more, how = study.trials - trials, _how_to_sweep(results, verdict, study.trials)
+    return (
+        f"{counted(more, 'more trial')} would settle {question} with a probability of {odds} "
+        f"({how})."
+    )
+
+
+def _how_to_sweep(results: Results, verdict: Verdict, trials: int) -> str:
+    dataset, comparison = verdict.dataset, verdict.comparison
+    how = f"sweep again with --trials {trials}"
+    if results.screened_out(dataset):
+        how += " --screen"
+    each = seconds_a_trial(results, dataset, list(comparison.scores | comparison.apart))
+    if seconds := each * (trials - comparison.limits.trials):
         how += f", about {time_text(seconds, rough=True)} for one worker"
-    trials = counted(more, "more trial")
-    if outlook.remedy == "measure":
-        return f"{trials} would show how much training varies ({how})."
-    return f"{trials} would settle {question} if its lead holds ({how})."
+    return how
 
 
 def _to_try(results: Results, verdict: Verdict) -> str:
+    """Suggests what to change when nothing beats chance."""
     dataset, best = verdict.dataset, next(iter(verdict.comparison.scores))
     protocol, ideas = results.runs(dataset, best)[0].spec.protocol, []
     confusions = [

@@ -18,13 +18,13 @@ MOST_NAMED = 4
 
 
 def caveats(results: Results, verdict: Verdict) -> list[str]:
-    """At most three lines, which keeps the verdict to ten, after one for each marked row's kind."""
+    """Gives the notes under the answers, with one line for each kind of note."""
     groups = (
         _ranked_apart(verdict),
         _recipes(results, verdict),
         _of_evidence(results, verdict) if verdict.comparison.scores else [],
         _of_methods(results, verdict),
-        _blind_spots(results, verdict) + _flattery(results, verdict),
+        _blind_spots(results, verdict) + _selection_bias(results, verdict),
     )
     return [" ".join(notes) for notes in groups if notes]
 
@@ -39,12 +39,14 @@ def _ranked_apart(verdict: Verdict) -> list[str]:
         if verdict.comparison.scores.keys() - {lead.baseline}
         else str(lead.baseline)
     )
-    ranked = listing((f"{method} {100 * apart[method]:.1f}" for method in others), 3)
-    return [
+    notes = [
         f"{TEST_BATCHES} Ranked apart, for using the new site's unlabelled data: {best} reaches "
-        f"{100 * apart[best]:.1f}, {points_from(lead.estimate, rival)}.",
-        *[f"Then come {ranked}."] * bool(others),
+        f"{100 * apart[best]:.1f}, {points_from(lead.estimate, rival)}."
     ]
+    if others:
+        ranked = listing((f"{method} {100 * apart[method]:.1f}" for method in others), 3)
+        notes.append(f"Then come {ranked}.")
+    return notes
 
 
 def _recipes(results: Results, verdict: Verdict) -> list[str]:
@@ -66,25 +68,23 @@ def _of_evidence(results: Results, verdict: Verdict) -> list[str]:
     dataset, comparison, metric = verdict.dataset, verdict.comparison, results.main_metric
     limits, notes, samples = comparison.limits, [], plural(results.sample(dataset))
     group = "patient" if samples == "slides" else "slide or patient"
-    unmeasured = {
-        "one trial cannot show how much training varies": limits.trials < 2,
-        "without predictions, slides or patients cannot be resampled": limits.without_predictions,
-        f"{samples} in {listing(limits.ungrouped, 3)} have no known {group}, and count as "
-        "independent (add the dataset from a manifest with a group column)": limits.ungrouped,
-        f"one group in {listing(limits.single_group, 3)} is too few to resample": (
-            limits.single_group
-        ),
-        f"one group holds a whole class in {listing(limits.single_group_class, 3)}": (
-            limits.single_group_class
-        ),
-        f"{listing(limits.unpaired, 3)} and the baseline were scored on other {samples}": (
-            limits.unpaired
-        ),
-    }
+    reasons = []
+    if limits.trials < 2:
+        reasons.append("one trial cannot show how much training varies")
+    if limits.trials_only:
+        reasons.append("without predictions, slides or patients cannot be resampled")
+    if limits.ungrouped:
+        reasons.append(
+            f"{samples} in {listing(limits.ungrouped, 3)} have no known {group}, and count as "
+            "independent (add the dataset from a manifest with a group column)"
+        )
+    if limits.single_group:
+        reasons.append(f"one group in {listing(limits.single_group, 3)} is too few to resample")
+    if limits.single_group_class:
+        reasons.append(f"one group holds a whole class in {listing(limits.single_group_class, 3)}")
     few = [f"{counted(number, 'group')} in {name}" for name, number in limits.few_groups.items()]
-    if limits.provisional:
-        reasons = "; ".join(reason for reason, holds in unmeasured.items() if holds)
-        notes.append(f"Provisional, as the intervals leave out some noise: {reasons}.")
+    if reasons:
+        notes.append(f"Provisional, as the intervals leave out some noise: {'; '.join(reasons)}.")
     elif few:
         notes.append(f"There are only {listing(few, 3)}: too few to tell small differences.")
     if comparison.undefined_domains:
@@ -92,21 +92,32 @@ def _of_evidence(results: Results, verdict: Verdict) -> list[str]:
             f"Left out, as {MEASURES[metric].title} is undefined there: "
             f"{listing(comparison.undefined_domains, MOST_NAMED)}."
         )
-    elif plain := [d for d in comparison.domains if results.chance(dataset, d, metric) == 1]:
+    elif lone := [d for d in comparison.domains if _has_one_class(verdict, d)]:
         notes.append(
-            f"Only one class is in {listing(plain, MOST_NAMED)}, where a constant answer is "
-            "perfect, which raises chance. --metric auroc leaves such domains out."
+            f"Only one class is in {listing(lone, MOST_NAMED)}, so a score there says nothing of "
+            "the others. --metric auroc leaves such domains out."
         )
     return notes
 
 
+def _has_one_class(verdict: Verdict, domain: str) -> bool:
+    return any(np.count_nonzero(t.confusion.sum(1)) == 1 for t in verdict.evidence.on(domain))
+
+
 def _of_methods(results: Results, verdict: Verdict) -> list[str]:
     comparison, dropped = verdict.comparison, results.screened_out(verdict.dataset)
+    collapsed = {
+        method: f"{method} ({found.count} of {found.trials} trials)"
+        for method, found in comparison.collapses.items()
+        if found.count
+    }
     erratic = [
         f"{method} ({100 * low:.1f} to {100 * high:.1f})"
         for method, (low, high) in comparison.erratic.items()
+        if method not in collapsed
     ]
     groups = {
+        "Collapsed towards chance": list(collapsed.values()),
         "Trials disagree, so a single training is unreliable": erratic,
         "Screened out, and not shown to be worse": [m for m in comparison.unjudged if m in dropped],
         "Not judged, being incomplete": [m for m in comparison.unjudged if m not in dropped],
@@ -118,7 +129,7 @@ def _of_methods(results: Results, verdict: Verdict) -> list[str]:
 
 
 def _blind_spots(results: Results, verdict: Verdict) -> list[str]:
-    """A mean can beat chance although a class or a domain is all but missed."""
+    """Names a class or a domain that the chosen method misses, which its mean score can hide."""
     dataset, choice, notes = verdict.dataset, verdict.choice, []
     if choice is None:
         return []
@@ -138,7 +149,8 @@ def _blind_spots(results: Results, verdict: Verdict) -> list[str]:
     return notes
 
 
-def _flattery(results: Results, verdict: Verdict) -> list[str]:
+def _selection_bias(results: Results, verdict: Verdict) -> list[str]:
+    """Gives a fairer score for a method that was picked by the very score that is shown."""
     dataset, scores, picks = verdict.dataset, verdict.comparison.scores, verdict.fair_picks
     roles, top = results.specs[dataset].roles, next(iter(scores), None)
     if roles and roles.test:

@@ -46,6 +46,23 @@ def interval_entry(centre: float, interval: tuple[float, float] | None) -> Table
     return TableEntry(f"{points(interval[0])} to {points(interval[1])}", centre, interval=interval)
 
 
+def _interval_note(comparison: Comparison, comparisons: int) -> str:
+    limits = comparison.limits
+    if limits.withheld:
+        return "There are no intervals, as predictions are missing or are of different samples."
+    if limits.trials < 2:
+        return "There are no intervals, as one trial cannot show how much training varies."
+    note = (
+        f"{LEVEL:.0%} intervals, corrected for {counted(comparisons, 'comparison')}. The first "
+        "resamples slides or patients and trials, and is for these domains and these training "
+        "patients. The second takes the domains as a sample, and is for the mean over others like "
+        "them."
+    )
+    if limits.provisional:
+        note += " They may be too narrow; the verdict says why."
+    return note
+
+
 def difference_table(results: Results, dataset: str, comparison: Comparison) -> Table | None:
     if not comparison.differences:
         return None
@@ -70,13 +87,7 @@ def difference_table(results: Results, dataset: str, comparison: Comparison) -> 
         return percent(None if level is None or own is None else level - own, signed=True)
 
     count = comparison.entrants - 1 if baseline else len(rows)
-    notes = [
-        f"{LEVEL:.0%} intervals, corrected for {counted(count, 'comparison')}. The first "
-        "resamples slides or patients and trials, and describes these domains only. The second "
-        "takes the domains as a sample, and is for the mean over others like them."
-        + " They may be too narrow; the verdict says why."
-        * comparison.limits.provisional
-    ]
+    notes = [_interval_note(comparison, count)]
     usual = listing((str(found.baseline) for found in comparison.differences.values()), 3)
     return Table(
         f"{slug(dataset)}-{'differences' if baseline else 'settings'}",
@@ -93,7 +104,7 @@ def difference_table(results: Results, dataset: str, comparison: Comparison) -> 
 def _mean_of_tallies(
     results: Results, verdict: Verdict, method: str, value: Callable[[Tally], float]
 ) -> TableEntry:
-    """Over the domains in which it is defined. Nothing if some predictions are absent."""
+    """Averages a value over the domains where it is defined, if no predictions are absent."""
     dataset = verdict.dataset
     own = results.scores(dataset, method, None, results.main_metric)
     means = []
@@ -130,7 +141,7 @@ def measure_table(results: Results, verdict: Verdict) -> Table:
                 *(other(method, measure) for measure in others),
             ]
         )
-    by_sample = f", both by {results.sample(dataset)}" * results.by_group
+    by_sample = f", both by {results.sample(dataset)}" if results.by_group else ""
     notes = [
         f"Drop is validation {name} minus held-out {name}{by_sample}. Unlike the verdict's gap, "
         "it includes the luck of selection."
@@ -234,17 +245,21 @@ def cost_table(results: Results, dataset: str) -> Table | None:
     }
     note = "Median time of a run, without evaluation, packing or stain normalization"
     note += "." if results.imported else f", on {listing(machines)}."
-    note += " An ensemble takes that of all its runs." * any(c.runs > 1 for c in found.values())
-    note += " Runs on different hardware do not compare." * (len(machines) > 1)
-    if embeds:
-        note += " Runs share their features, but one model needs them all, so embedding counts."
-        note += " It was not timed for some, so the cheapest is unknown." * untimed
+    if any(cost.runs > 1 for cost in found.values()):
+        note += " An ensemble takes that of all its runs."
+    if len(machines) > 1:
+        note += " Runs on different hardware do not compare."
     header = ["algorithm", MEASURES[metric].title, "training time", "against the cheapest"]
+    if embeds:
+        header.append("embedding time")
+        note += " Runs share their features, but one model needs them all, so embedding counts."
+    if untimed:
+        note += " It was not timed for some, so the cheapest is unknown."
     return Table(
         f"{slug(dataset)}-cost",
         f"{dataset_label(results, dataset)}: score against training cost",
-        header + ["embedding time"] * embeds,
+        header,
         shaded(rows, lower_is_better=(2, 3, 4)),
         [note, *footnotes(rows)],
-        [words(CHANCE), chance_entry(results, dataset, None, metric), *[BLANK] * (2 + embeds)],
+        [words(CHANCE), chance_entry(results, dataset, None, metric), *[BLANK] * (len(header) - 2)],
     )

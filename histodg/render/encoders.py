@@ -27,7 +27,8 @@ def encoder_lines(results: Results, found: Encoders) -> list[str]:
             for each in others
             if each.difference and (each.difference.sign < 0) == is_behind
         ]
-        lines += [f"{opening}: {listing(named, 3)}."] * bool(named)
+        if named:
+            lines.append(f"{opening}: {listing(named, 3)}.")
     if found.also_differ:
         lines.append(f"Not the encoder alone: the runs differ in {listing(found.also_differ)} too.")
     return lines

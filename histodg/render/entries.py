@@ -22,6 +22,10 @@ from histodg.runs.measures import MEASURES
 
 AVERAGE = "average"
 CHANCE = "chance"
+STANDARD_ERROR = (
+    "± is the standard error over trials. It leaves out the noise of which patients were scored, "
+    "which is often much larger."
+)
 MEANINGS = {
     TEST_BATCHES: f"{TEST_BATCHES} Uses unlabelled batches of the held-out domain to predict.",
     ONE_CLASS: f"{ONE_CLASS} In at least one trial, it gave a whole domain the same class.",
@@ -48,7 +52,7 @@ def dataset_label(results: Results, dataset: str) -> str:
 
 
 def case(results: Results, dataset: str) -> str:
-    """What counts once in a score."""
+    """Names what counts once in a score."""
     if not results.by_group:
         return results.sample(dataset)
     return "patient" if results.sample(dataset) == "slide" else "group"
@@ -70,18 +74,22 @@ def method_entry(results: Results, method: str, *datasets: str) -> TableEntry:
 
 
 def is_settled(results: Results, dataset: str, method: str, scores: TrialScores) -> bool:
-    """Whether nothing is awaited. A method that was screened out is not unfinished."""
+    """Tells whether no run is awaited. A method that was screened out is not unfinished."""
     return scores.complete or method in results.screened_out(dataset)
 
 
 def trials_entry(scores: TrialScores, complete: bool, *marks: str) -> TableEntry:
-    if scores.mean is None or scores.error is None:
+    if scores.mean is None:
         return percent(None, complete=complete)
     text = percent(scores.mean).text
-    if len(scores.by_trial) > 1:
+    if scores.error is not None:
         text += f" ± {100 * scores.error:.1f}"
-    text += "".join(marks) + INCOMPLETE * (not complete)
-    return TableEntry(text, scores.mean, scores.error, complete=complete, marks=marks)
+    text += "".join(marks)
+    if not complete:
+        text += INCOMPLETE
+    return TableEntry(
+        text, scores.mean, scores.error, complete=complete, marks=marks, over_trials=True
+    )
 
 
 def _undefined(results: Results, dataset: str, domain: str | None, metric: Metric) -> bool:
@@ -112,9 +120,11 @@ def overall_chance(results: Results, datasets: list[str], metric: Metric) -> Tab
 
 
 def footnotes(rows: list[list[TableEntry]]) -> list[str]:
-    """An explanation of each mark that these rows use."""
+    """Explains each mark that these rows use."""
     gaps = [entry for row in rows for entry in row if not entry.complete]
     notes = []
+    if any(entry.error is not None for row in rows for entry in row):
+        notes.append(STANDARD_ERROR)
     if any(entry.value is not None for entry in gaps):
         notes.append(f"{INCOMPLETE} Incomplete: some of its runs are missing or left no score.")
     if any(entry.value is None for entry in gaps):

@@ -21,6 +21,7 @@ from histodg.render.table import INCOMPLETE, Table, TableEntry, time_text
 BLUE, PALE, ORANGE, GREY = "#2166AC", "#A6CBE3", "#C75B12", "#6B7280"
 ROW_INCHES = 0.21
 MOST_PANELS = 5
+WHISKERS = "Whiskers: standard error over trials alone"
 
 
 @dataclass(frozen=True)
@@ -130,7 +131,11 @@ def domain_bars(name: str, title: str, tables: dict[str, Table], baseline: str) 
         _label_rows(axes, names)
         if (column - 1) % across:
             axes.set_yticks([])
-    figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
+    legend = figure.legend(
+        *grid[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=4
+    )
+    if any(entry.error for row in main.rows for entry in row):
+        legend.set_title(WHISKERS)
     return Picture(name, title, figure)
 
 
@@ -160,7 +165,9 @@ def verdict_plot(name: str, table: Table) -> Picture:
     left, right = axes.get_xlim()
     if table.chance and 2 * left - right < (chance := _percent(table.chance[1])) < 2 * right - left:
         axes.axvline(chance, c="black", lw=1, ls=":", label="chance")
-    axes.set_xlabel(f"points, with {LEVEL:.0%} intervals; right is better")
+    bounded = any(row[2].interval for row in table.rows)
+    unit = f"points, with {LEVEL:.0%} intervals" if bounded else "points"
+    axes.set_xlabel(f"{unit}; right is better")
     axes.grid()
     _label_rows(axes, names)
     values = axes.secondary_yaxis("right")
@@ -226,7 +233,7 @@ def cost_plot(table: Table, metric: str) -> Picture:
     bars = cost.barh(rows, [seconds(row) for row, _ in order], 0.6, color=PALE)
     cost.bar_label(bars, [time_text(seconds(row)) for row, _ in order], padding=3, size=8)
     cost.margins(x=0.22)
-    cost.set_xlabel("seconds of training a run" + ", with embedding" * embedded)
+    cost.set_xlabel("seconds a run, with embedding" if embedded else "seconds of training a run")
     for chosen, colour, label in (
         (leads, ORANGE, "no cheaper algorithm scores higher"),
         (~leads, BLUE, "a cheaper one scores higher"),
@@ -247,7 +254,7 @@ def cost_plot(table: Table, metric: str) -> Picture:
     score.tick_params(axis="y", length=0)
     score.grid()
     _label_rows(cost, [name for _, name in order])
-    figure.legend(loc="outside lower center", ncols=3)
+    figure.legend(loc="outside lower center", ncols=3, title=WHISKERS if errors.any() else None)
     return Picture(table.name, table.title, figure)
 
 

@@ -90,7 +90,7 @@ def _field(value: Field) -> Field:
         # A spreadsheet would run these as formulas.
         formula = value.lstrip().startswith(("=", "+", "-", "@"))
         formula = formula and not re.fullmatch(r"[+-]\d+", value)  # a class called -1
-        return "'" * formula + printable(value)
+        return f"'{printable(value)}" if formula else printable(value)
     return round(float(value), 6) if isinstance(value, float) else value
 
 
@@ -100,7 +100,7 @@ def csv_table(table: Table) -> str:
     for index, name in enumerate(table.header):
         entries = [row[index] for row in table.rows]
         columns.append((name, [e.value if e.label is None else e.label for e in entries]))
-        if any(entry.error is not None for entry in entries):
+        if any(entry.over_trials or entry.error is not None for entry in entries):
             columns.append((f"{name} se", [entry.error for entry in entries]))
         if any(entry.interval for entry in entries):
             for end, side in enumerate(("low", "high")):

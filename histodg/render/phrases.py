@@ -8,7 +8,7 @@ def interval_of(estimate: Estimate, *, named: bool = True) -> str:
     if estimate.on_these_domains is None:
         return "no interval"
     low, high = (f"{100 * end:z.1f}" for end in estimate.on_these_domains)
-    return f"{LEVEL:.0%} interval " * named + f"{low} to {high}"
+    return f"{LEVEL:.0%} interval {low} to {high}" if named else f"{low} to {high}"
 
 
 def points_from(estimate: Estimate, other: str) -> str:

@@ -24,19 +24,17 @@ from histodg.render.formats import Field, csv_text
 from histodg.render.table import Table, TableEntry, percent, shaded, words
 from histodg.runs.measures import MEASURES
 
-FIRST_IN_CSV: tuple[Metric, ...] = ("accuracy", "f1")
-"""Readers may count columns, so every other measure comes at the end of the row."""
-
 
 def _held_out(results: Results) -> str:
-    return "oracle-selected " * (results.settings.selection == "oracle") + "held-out"
+    return "oracle-selected held-out" if results.settings.selection == "oracle" else "held-out"
 
 
 def _not_applicable(results: Results, datasets: list[str]) -> list[str]:
     by_reason: dict[tuple[str, str], list[str]] = defaultdict(list)
     for dataset in datasets:
         for method, reason in results.not_applicable(dataset).items():
-            by_reason[f" on {dataset}" * (len(datasets) > 1), reason].append(method)
+            where = f" on {dataset}" if len(datasets) > 1 else ""
+            by_reason[where, reason].append(method)
     return [
         f"{listing(methods)}: not applicable{where}, as {'each' if methods[1:] else 'it'} {reason}."
         for (where, reason), methods in by_reason.items()
@@ -44,11 +42,14 @@ def _not_applicable(results: Results, datasets: list[str]) -> list[str]:
 
 
 def _how_scored(results: Results, dataset: str) -> list[str]:
-    notes = [f"Validation is by {results.sample(dataset)}."] * results.by_group
+    notes = []
+    if results.by_group:
+        notes.append(f"Validation is by {results.sample(dataset)}.")
     if results.ensembles.keys() & results.rows(dataset).keys():
         count, of = results.members(dataset), results.settings.ensemble
-        error = " Its error comes from leaving out each trial in turn." * (of == "trials")
-        notes.append(f"An ensemble averages {count} {of}, and has no validation score.{error}")
+        notes.append(f"An ensemble averages {count} {of}, and has no validation score.")
+        if of == "trials":
+            notes[-1] += " Its error comes from leaving out each trial in turn."
     return notes
 
 
@@ -67,7 +68,7 @@ def domain_table(results: Results, dataset: str, metric: Metric) -> Table:
         ]
         for method in results.methods(dataset)
     ]
-    spread = "mean ± standard error" if len(results.trials(dataset)) > 1 else "one trial"
+    spread = "mean over trials" if len(results.trials(dataset)) > 1 else "one trial"
     name = f"{_held_out(results)} {measure_title(results, dataset, metric)}"
     chances = (chance_entry(results, dataset, domain, metric) for domain in columns)
     return Table(
@@ -96,7 +97,7 @@ def dataset_table(results: Results, datasets: list[str], name: str, title: str) 
         ]
         for method in results.methods(*datasets)
     ]
-    by = " by group" * results.by_group
+    by = " by group" if results.by_group else ""
     labels = [*(dataset_label(results, dataset) for dataset in datasets), AVERAGE]
     return Table(
         name,
@@ -113,15 +114,16 @@ def dataset_table(results: Results, datasets: list[str], name: str, title: str) 
 
 
 def scores_csv(results: Results, *, with_trials: bool = False) -> str:
-    """Every score as a fraction. One that is undefined or has nothing to select is empty."""
+    """Writes every score as a fraction. What is undefined or was not measured is empty."""
     marked = any(mode != FINE_TUNED for mode in results.modes.values())
-    later = [metric for metric in MEASURES if metric not in FIRST_IN_CSV]
+    first: list[Metric] = ["accuracy", "f1"]
+    later = [metric for metric in MEASURES if metric not in first]
 
     def row(dataset: str, method: str, domain: str | None) -> dict[str, Field]:
         name = f"{domain} (domain)" if domain == AVERAGE else domain or AVERAGE
         fields: dict[str, Field] = {"dataset": dataset, "algorithm": method, "domain": name}
         found = {metric: results.scores(dataset, method, domain, metric) for metric in MEASURES}
-        for metric in FIRST_IN_CSV:
+        for metric in first:
             fields |= {metric: found[metric].mean, f"{metric}_se": found[metric].error}
         if with_trials:
             fields["trials"] = len(found["accuracy"].by_trial)

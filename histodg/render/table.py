@@ -16,8 +16,9 @@ SCREENED_OUT = " (screened out)"
 class TableEntry:
     text: str
     value: float | None = None
-    """What it sorts by and what CSV holds. Scores are fractions here and percent in `text`."""
+    """The number that sorts it and goes into CSV. A score is a fraction here, not a percentage."""
     error: float | None = None
+    """The standard error over trials, which a single trial lacks."""
     interval: tuple[float, float] | None = None
     shade: float | None = None
     """From 0 for the column's worst to 1 for its best."""
@@ -25,7 +26,9 @@ class TableEntry:
     label: str | None = None
     """For a name: the name without footnote marks."""
     marks: tuple[str, ...] = ()
-    """Those in `text` that a footnote explains."""
+    """The marks in `text` that a footnote explains."""
+    over_trials: bool = False
+    """Whether it is a mean over trials, and so has a column for its error in CSV."""
 
 
 @dataclass(frozen=True)

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
-from histodg._util.progress import plural
+from histodg._util.progress import counted, plural
 from histodg._util.wording import listing
 from histodg.analysis.comparison import Comparison
-from histodg.analysis.cost import SAME_COST, Cost, as_cheap_as_any, cheapest
+from histodg.analysis.cost import TrainingCost, costs
 from histodg.analysis.gap import Gap
 from histodg.analysis.results import Results
-from histodg.analysis.verdict import Verdict
+from histodg.analysis.verdict import UNTRAINED_BACKBONE, Verdict
 from histodg.render.advice import what_next
 from histodg.render.caveats import MOST_NAMED, caveats
 from histodg.render.entries import measure_title
@@ -16,14 +16,13 @@ from histodg.render.phrases import briefly, interval_of, points_from
 from histodg.render.table import time_text
 from histodg.runs.measures import MEASURES
 
-UNTIMED_STAINS = ", not counting stain normalization"
 CAUSES = {
     "threshold": (
         "AUROC holds while accuracy falls by {accuracy} points, so the threshold has shifted. "
         "`histodg calibrate` sets it again from a few labelled cases."
     ),
     "signal": (
-        "AUROC falls by {auroc} points, so signal is lost and no threshold restores it. "
+        "AUROC falls by {auroc} points, so signal is lost and no calibration restores it. "
         "Try {encoding} or more varied training data."
     ),
     "both": (
@@ -35,43 +34,80 @@ CAUSES = {
 
 @dataclass(frozen=True)
 class Wording:
+    """The sentences of a verdict, in the order in which they are shown."""
+
+    preface: list[str]
+    """What a reader must know before any answer."""
     answers: list[str]
     command: str | None
-    """What the last answer says to run."""
+    """The command that the last answer says to run."""
     caveats: list[str]
 
     @property
     def lines(self) -> list[str]:
-        numbered = [f"{number}. {answer}" for number, answer in enumerate(self.answers, 1)]
-        return [*numbered, *([f"   {self.command}"] if self.command else []), *self.caveats]
+        lines = list(self.preface)
+        lines += [f"{number}. {answer}" for number, answer in enumerate(self.answers, 1)]
+        if self.command:
+            lines.append(f"   {self.command}")
+        return lines + self.caveats
 
 
 def word(results: Results, verdict: Verdict, command: str | None) -> Wording:
-    """`command` trains the verdict's choice."""
-    comparison, notes = verdict.comparison, caveats(results, verdict)
+    """Puts a verdict into sentences. `command` trains the method that it has chosen."""
+    comparison, preface = verdict.comparison, _untrained(results, verdict)
+    if comparison.limits.withheld:
+        return Wording([*preface, _withheld(results, verdict)], [], None, [])
+    notes = caveats(results, verdict)
     if not comparison.scores:
-        return Wording([], None, [_nothing_judged(results, comparison), *notes])
+        return Wording([*preface, _nothing_judged(results, comparison)], [], None, notes)
     sample, kind = results.sample(verdict.dataset), results.specs[verdict.dataset].data.kind
-    by = f" by {sample}" * results.by_group
+    by = f" by {sample}" if results.by_group else ""
     answers = [
         _chance(results, verdict),
         gap_sentence(comparison.gap, provisional=comparison.limits.provisional, by=by, kind=kind),
         _against_baseline(verdict) + _by_setting(results, verdict),
-        _shortlist(verdict, sample),
+        _shortlist(results, verdict),
         what_next(results, verdict, has_command=command is not None),
     ]
-    return Wording(answers, command, notes)
+    return Wording(preface, answers, command, notes)
+
+
+def _untrained(results: Results, verdict: Verdict) -> list[str]:
+    if not verdict.untrained:
+        return []
+    which = "These runs"
+    if len(verdict.untrained) < len(results.methods(verdict.dataset)):
+        which = f"The runs of {listing(verdict.untrained, MOST_NAMED)}"
+    return [
+        f"The backbone is untrained. {which} use `{UNTRAINED_BACKBONE}`, a small network that "
+        "starts from random weights, so they do not show how a pretrained one would do. For a real "
+        "study, set train.backbone to a pretrained network."
+    ]
+
+
+def _withheld(results: Results, verdict: Verdict) -> str:
+    """Says which evidence is missing, and how to get it."""
+    limits, opening = verdict.comparison.limits, "No interval, winner or advice is given, because"
+    if not limits.without_predictions:
+        return (
+            f"{opening} {listing(limits.unpaired, MOST_NAMED)} and {verdict.baseline} were scored "
+            f"on different {plural(results.sample(verdict.dataset))}. Sweep them on the same data "
+            "and split."
+        )
+    line = (
+        f"{opening} predictions of {listing(limits.without_predictions, MOST_NAMED)} are missing "
+        "or damaged on this machine. Fetch them with `dvc pull`, or for experiments with "
+        "`dvc exp pull origin -A`, and report again."
+    )
+    if results.by_group:
+        line += " Until then, only --by sample has scores."
+    elif results.main_metric not in results.recorded:
+        line += " Until then, only --metric f1 and accuracy have scores."
+    return line
 
 
 def _nothing_judged(results: Results, comparison: Comparison) -> str:
     name = MEASURES[results.main_metric].title
-    if results.by_group and comparison.limits.without_predictions:
-        return "Scores by group need the runs' predictions. Fetch them, or use --by sample."
-    if results.main_metric not in results.recorded and comparison.limits.without_predictions:
-        return (
-            f"These runs did not record it, so {name} needs their predictions. Fetch them, or "
-            "choose --metric f1 or accuracy."
-        )
     if comparison.domains and results.diverged and not results.gathered.missing:
         return "No method has a score in every trial, as runs diverged. Try a lower hparams.lr."
     if comparison.domains:
@@ -86,11 +122,9 @@ def _chance(results: Results, verdict: Verdict) -> str:
         name = "balanced accuracy (in macro F1, even a random guess beats a constant answer)"
     scores, above = comparison.scores, verdict.above_chance
     best = (above or list(scores))[0]
-    reached = (
-        f"The best{' of these' * bool(above)}, {best},"
-        if len(scores) > 1 and len(above) != 1
-        else best
-    )
+    reached = best
+    if len(scores) > 1 and len(above) != 1:
+        reached = f"The best of these, {best}," if above else f"The best, {best},"
     reached += f" reaches {100 * scores[best]:.1f}"
     if comparison.chance is None:
         return f"Chance is unknown, as these runs have no class counts. {reached} in {name}."
@@ -100,7 +134,7 @@ def _chance(results: Results, verdict: Verdict) -> str:
     if not above:
         opening = "Nothing is shown to beat" if lead.mean > 0 else "Nothing beats"
         return f"{opening} chance in {name}. {reached}"
-    judged = "judged " * bool(comparison.unjudged or comparison.apart)
+    judged = "judged " if comparison.unjudged or comparison.apart else ""
     who, several = f"Of {len(scores)} {judged}methods, {len(above)}", len(above) > 1
     if len(above) == len(scores):
         who, several = f"Every {judged}method" if several else best, False
@@ -121,8 +155,14 @@ def gap_sentence(gap: Gap | None, *, provisional: bool, by: str = "", kind: str 
         f"training domains and {100 * gap.held_out:.1f} on held-out ones"
     )
     size, interval = f"{100 * gap.drop.mean:z.1f} points", interval_of(gap.drop)
+    if gap.biased:
+        return (
+            f"The domain gap cannot be measured: {scores}, but the first score chose the "
+            "checkpoint, and so is too high. With one training domain, correcting that needs new "
+            "trials, with at least two validation patients of each class."
+        )
     if gap.drop.on_these_domains is None:
-        return f"The domain gap cannot be told from noise: {scores}."
+        return f"The domain gap cannot be told from the noise of one trial: {scores}."
     cause = ""
     if gap.cause and gap.accuracy_drop and gap.auroc_drop:
         accuracy, auroc = (f"{100 * d.mean:.1f}" for d in (gap.accuracy_drop, gap.auroc_drop))
@@ -150,33 +190,75 @@ def _against_baseline(verdict: Verdict) -> str:
     if not judged:
         return f"No other method has all its runs, so none is compared with {baseline}."
     provisional = comparison.limits.provisional
-    if verdict.winners:
-        first, *others = verdict.winners
-        verb = "seems to score" if provisional else "scores"
-        line = f"{first} {verb} {points_from(judged[first].estimate, baseline)}."
-        if others:
-            line += f" Also ahead: {listing((briefly(m, judged[m].estimate) for m in others), 2)}."
-        steady = [m for m in verdict.winners if (judged[m].estimate.over_domains or [0])[0] > 0]
-        if len(comparison.domains) == 1:
-            line += " One held-out domain cannot show whether a gain carries to another."
-        elif steady:
-            line += " The gain is steady over domains, and may carry to a new one: "
-            line += f"{listing(steady, 3)}."
-        else:
-            line += " No gain is steady enough to expect on a new domain."
-    else:
-        first = next(iter(judged))
+    first = (verdict.winners or list(judged))[0]
+    who = f"The best other, {first}," if len(judged) > 1 else first
+    if comparison.limits.trials < 2:
         lead = points_from(judged[first].estimate, "it")
-        who = f"The best other, {first}," if len(judged) > 1 else first
-        line = f"No method is shown to beat {baseline}. {who} scores {lead}."
+        return f"One trial cannot show that a method beats {baseline}. {who} scores {lead}."
+    if verdict.winners:
+        verb = "seems to score" if provisional else "scores"
+        line = f"{first} {verb} {points_from(judged[first].estimate, baseline)}. "
+        line += _scope(comparison) + _collapse_risk(verdict, first)
+        if others := [briefly(m, judged[m].estimate) for m in verdict.winners[1:]]:
+            line += f" Also ahead: {listing(others, 2)}."
+        line += _on_new_domains(verdict)
+    else:
+        lead = points_from(judged[first].estimate, "it")
+        line = f"No method is shown to beat {baseline}. {who} scores {lead}. {_scope(comparison)}"
     if worse := [method for method, difference in judged.items() if difference.sign < 0]:
         line += f" {'Seemingly worse' if provisional else 'Worse'} than {baseline}: "
         line += f"{listing(worse, MOST_NAMED)}."
     return line
 
 
+def _scope(comparison: Comparison) -> str:
+    """Says what an interval against the baseline is for."""
+    if comparison.limits.trials_only:
+        line = "The interval is for other trials on these very samples"
+    else:
+        line = "The interval is for new patients at these sites, with these training patients"
+    if comparison.entrants > 2:
+        line += f", and is corrected for {comparison.entrants - 1} comparisons"
+    return f"{line}."
+
+
+def _collapse_risk(verdict: Verdict, winner: str) -> str:
+    """Says how often the winner's training could fail, and whether that would undo its lead."""
+    comparison = verdict.comparison
+    if winner not in comparison.collapses or winner not in verdict.above_chance:
+        return ""
+    found = comparison.collapses[winner]
+    allowed = f"which allows a rate of up to {found.highest_rate:.0%}"
+    if found.count:
+        return (
+            f" It includes {counted(found.count, 'collapse')} in {found.trials} trials, {allowed}."
+        )
+    line = (
+        f" It holds for trainings that do not collapse: none of {found.trials} trials did, "
+        f"{allowed}"
+    )
+    # A collapsed training is taken to score as chance does.
+    lead = comparison.differences[winner].estimate.mean
+    break_even = lead / comparison.over_chance[winner].estimate.mean
+    if break_even < found.highest_rate:
+        line += f", and {break_even:.0%} would undo the lead"
+    return f"{line}."
+
+
+def _on_new_domains(verdict: Verdict) -> str:
+    comparison = verdict.comparison
+    if len(comparison.domains) == 1:
+        return " One held-out domain cannot show whether a gain carries to another."
+    intervals = {m: comparison.differences[m].estimate.over_domains for m in verdict.winners}
+    if steady := [method for method, ends in intervals.items() if ends and ends[0] > 0]:
+        return (
+            f" The gain is steady over domains, and may carry to a new one: {listing(steady, 3)}."
+        )
+    return " No gain is steady enough to expect on a new domain."
+
+
 def _by_setting(results: Results, verdict: Verdict) -> str:
-    if (found := verdict.by_setting) is None:
+    if (found := verdict.by_setting) is None or found.limits.trials < 2 or found.limits.withheld:
         return ""
     judged = {m: d for m, d in found.differences.items() if d.complete and not d.screened_out}
     if not judged:
@@ -187,45 +269,34 @@ def _by_setting(results: Results, verdict: Verdict) -> str:
         if (named := [briefly(m, d.estimate) for m, d in judged.items() if d.sign == sign])
     ]
     effect = ", and ".join(parts) or "makes no measurable difference"
-    changes = [f"changing {' and '.join(results.compared)}"] * bool(results.compared)
-    changes += ["an ensemble"] * bool(results.ensembles)
+    changes = []
+    if results.compared:
+        changes.append(f"changing {' and '.join(results.compared)}")
+    if results.ensembles:
+        changes.append("an ensemble")
     return f" Within each method, {' or '.join(changes)} {effect}."
 
 
-def _shortlist(verdict: Verdict, sample: str) -> str:
-    comparison, costs = verdict.comparison, verdict.costs
-    shortlist = comparison.shortlist
-    among = " of the methods judged" * bool(comparison.unjudged or comparison.apart)
+def _shortlist(results: Results, verdict: Verdict) -> str:
+    comparison, shortlist = verdict.comparison, verdict.comparison.shortlist
+    among = " of the methods judged" if comparison.unjudged or comparison.apart else ""
     line = f"Could be the best{among}: {listing(shortlist, 6)}."
     if len(comparison.scores) == 1:
         line = f"{shortlist[0]} is the only method judged."
     elif len(shortlist) == 1:
         line = f"Only {shortlist[0]} could be the best{among}."
-    if not costs:
-        return line + " Their training was not timed." * (len(shortlist) > 1)
-    if len(shortlist) == 1:
-        return f"{line} It takes {_time(costs[shortlist[0]], sample)}."
-    if (least := cheapest(costs)) is None:
-        times = sorted(cost.training for cost in costs.values())
-        return (
-            f"{line} The cheapest is unknown, as embedding was not timed; training alone takes "
-            f"{time_text(times[0])} to {time_text(times[-1])} a run."
-        )
-    line += f" The cheapest of them is {least}, at {_time(costs[least], sample)}."
-    higher, *others = as_cheap_as_any(costs)
-    within = f"within {SAME_COST - 1:.0%} of that time"
-    if higher != least:
-        besides = UNTIMED_STAINS * costs[higher].normalizes
-        line += f" {higher} ranks higher, and is {within}{besides}."
-    if len(others) > 1:
-        line += f" In all, {len(others)} others are {within}, too close to tell apart."
+    method = verdict.choice or shortlist[0]
+    if cost := costs(results, verdict.dataset).get(method):
+        line += f" {method} takes {_time(cost, results.sample(verdict.dataset))}."
     return line
 
 
-def _time(cost: Cost, sample: str) -> str:
+def _time(cost: TrainingCost, sample: str) -> str:
     text = time_text(cost.training) + (" a run" if cost.runs == 1 else f" for {cost.runs} runs")
     if cost.embedding is None:
         text += " after embedding, which was not timed"
     elif cost.embedding:
         text += f" after {time_text(cost.embedding)} to embed the {plural(sample)} once"
-    return text + UNTIMED_STAINS * cost.normalizes
+    if cost.normalizes:
+        text += ", not counting stain normalization"
+    return text

@@ -22,6 +22,7 @@ from histodg.runs.measures import MEASURES, confusion_of, defined
 from histodg.runs.record import Scores
 
 FORMAT = 1
+FOLDS = 5
 
 
 def write_predictions(path: Path, table: pd.DataFrame) -> None:
@@ -54,6 +55,33 @@ def score(
 ) -> Scores:
     """Every measure, of the class `positive` or else averaged over the classes."""
     return score_each([(labels, probabilities)], positive)[0]
+
+
+def score_without_each_fold(
+    labels: NDArray[np.integer],
+    probabilities: NDArray[np.floating],
+    groups: NDArray[np.str_],
+    positive: int | None,
+) -> list[Scores]:
+    """Deals the patients into five folds, and scores the samples with each fold left out.
+
+    A sample of unknown group is a patient of its own. The list is empty if leaving out a fold
+    would lose a class.
+    """
+    patients = np.unique(groups, return_inverse=True)[1]
+    unknown = groups == ""
+    patients[unknown] = len(groups) + np.arange(unknown.sum())
+    names, patients = np.unique(patients, return_inverse=True)
+    counts = np.zeros((len(names), probabilities.shape[1]))
+    np.add.at(counts, (patients, labels), 1)
+    # Dealing them in the order of their main class spreads each class over the folds.
+    order = np.argsort((counts / np.maximum(counts.sum(0), 1)).argmax(1), kind="stable")
+    folds = (order.argsort() % FOLDS)[patients]
+    rests = [folds != fold for fold in np.unique(folds)]
+    if any(len(np.unique(labels[rest])) < len(np.unique(labels)) for rest in rests):
+        return []
+    predicted = [(labels[rest], probabilities[rest]) for rest in rests]
+    return score_each(predicted, positive, confusion=False)
 
 
 def score_each(

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from histodg.algorithms import ALGORITHMS
 from histodg.planning.methods import Method
-from histodg.runs.predictions import score_each
+from histodg.runs.predictions import score_each, score_without_each_fold
 from histodg.runs.record import Part, Scores
 from histodg.training.order import Rows
 from histodg.training.rows import RunRows
@@ -20,6 +20,8 @@ GROUP_SIZE = 64
 """Part of the result for ARM and MTL, whose predictions depend on the batch."""
 
 Probabilities = NDArray[np.float32]
+Predicted = tuple[NDArray[np.int64], Probabilities]
+"""Samples' labels, and the probabilities that a model gives them."""
 
 
 class Diverged(Exception):
@@ -38,13 +40,23 @@ class Evaluator:
         self.positive = data.spec.data.positive_label
         self._depends_on_batch = ALGORITHMS[Method.parse(data.spec.method).rule].uses_test_batches
 
-    def validation(self) -> dict[str, Scores]:
-        return self._validate(self.data.spec.validation_domains)
+    def validation(self) -> tuple[dict[str, Scores], list[Scores]]:
+        """Gives a checkpoint's `validation` and `leave_fold_out`."""
+        spec = self.data.spec
+        predicted = self._predict_aside(spec.validation_domains)
+        leave_fold_out = []
+        if spec.held_out and not spec.validation_only_domains and len(predicted) == 1:
+            ((domain, (labels, probabilities)),) = predicted.items()
+            groups = self.data.groups.iloc[self.data.validation_rows(domain)].to_numpy(str)
+            leave_fold_out = score_without_each_fold(labels, probabilities, groups, self.positive)
+        return self._score(predicted), leave_fold_out
 
     def in_domain(self) -> dict[str, Scores]:
-        """Nothing where `validation` is of the training domains already."""
+        """Scores the training domains' parts set aside, if other domains do the validating."""
         spec = self.data.spec
-        return self._validate(spec.training_domains) if spec.validation_only_domains else {}
+        if not spec.validation_only_domains:
+            return {}
+        return self._score(self._predict_aside(spec.training_domains))
 
     def held_out(self) -> dict[str, Probabilities]:
         return self._probabilities({d: self.data.rows[d] for d in self.data.spec.held_out})
@@ -78,11 +90,14 @@ class Evaluator:
             }
         )
 
-    def _validate(self, domains: list[str]) -> dict[str, Scores]:
+    def _predict_aside(self, domains: list[str]) -> dict[str, Predicted]:
         rows = {domain: self.data.validation_rows(domain) for domain in domains}
-        predicted = [(self.data.labels[rows[d]], p) for d, p in self._probabilities(rows).items()]
+        return {d: (self.data.labels[rows[d]], p) for d, p in self._probabilities(rows).items()}
+
+    def _score(self, predicted: Mapping[str, Predicted]) -> dict[str, Scores]:
         # Nothing reads their confusion matrices, which would double the size of a record.
-        return dict(zip(rows, score_each(predicted, self.positive, confusion=False), strict=True))
+        scores = score_each(list(predicted.values()), self.positive, confusion=False)
+        return dict(zip(predicted, scores, strict=True))
 
     def _batches(self, rows: Rows) -> list[Rows]:
         """Whole groups are joined. A short last one stays apart, as it may round otherwise."""

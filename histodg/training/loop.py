@@ -158,8 +158,10 @@ class Trainer:
 
     def _validate(self, step: int, losses: dict[str, float]) -> Checkpoint:
         with self._timed("evaluation"):
-            validation = self.evaluator.validation()
-        checkpoint = Checkpoint(step=step, losses=losses, validation=validation)
+            validation, leave_fold_out = self.evaluator.validation()
+        checkpoint = Checkpoint(
+            step=step, losses=losses, validation=validation, leave_fold_out=leave_fold_out
+        )
         show_validation(checkpoint.mean_validation)
         self.history.add(checkpoint, self.learner.trained_weights())
         return checkpoint

@@ -52,6 +52,7 @@ class RunRows(ABC):
         self.labels = patches["label"].to_numpy(np.int64)
         every = patches.groupby("domain").indices
         self.rows: dict[str, Rows] = {domain: every[domain] for domain in spec.used_domains}
+        self.groups = patches["group"]
         self.aside = np.zeros(len(patches), bool)
         self.warnings: list[str] = []
         for domain, rows in self.rows.items():

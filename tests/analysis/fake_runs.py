@@ -157,6 +157,34 @@ def synthetic_sweep(
     return Gathered(records, [], lambda record: tables.get(record.spec.name))
 
 
+def with_predictions(runs):
+    """Gives records from `make_run` predictions that score alike for all patients."""
+    index, tables = np.arange(2000), {}
+    labels = index % 2
+    for run in runs:
+        (checkpoint,), (domain,) = run.checkpoints, run.spec.held_out
+        right = index % 400 < 2 * round(200 * checkpoint.held_out[domain]["all"].f1)
+        p1 = (labels == right).astype(np.float32)
+        checkpoint.held_out[domain] = {"all": score(labels, np.stack([1 - p1, p1], 1), 1)}
+        tables[run.spec.name] = pd.DataFrame(
+            {"step": checkpoint.step, "domain": domain, "key": index, "group": index // 400}
+            | {"part": "in", "label": labels, "p0": 1 - p1, "p1": p1}
+        )
+    return Gathered(runs, [], lambda record: tables[record.spec.name])
+
+
+def sweep_with_scores(by_trial, domains=DOMAINS):
+    """Makes a sweep in which each method has these scores by trial, on every domain."""
+    return with_predictions(
+        [
+            make_run(method, domain, [(0.9, value)], trial=trial, domains=domains)
+            for method, values in by_trial.items()
+            for trial, value in enumerate(values)
+            for domain in domains
+        ]
+    )
+
+
 def together(*sweeps):
     """Of sweeps whose runs may share their names."""
     loaders = {id(record): sweep.predictions for sweep in sweeps for record in sweep.records}

@@ -10,9 +10,9 @@ from scipy import stats
 from benchmarks.coverage import MANY, SCREENED, TRIALS, USUAL, measure, measure_screening
 from histodg.analysis.group_noise import DomainGroups, GroupNoise
 from histodg.analysis.intervals import Panel
-from histodg.analysis.outlook import what_would_settle
+from histodg.analysis.outlook import larger_study
 from histodg.analysis.screening import Rung, most_runs, rungs, survivors
-from histodg.analysis.spread import Spread
+from histodg.analysis.spread import Variance
 from histodg.analysis.trial_noise import TrialNoise, erratic
 
 FIRST, SECOND = np.array([0]), np.array([1])
@@ -28,7 +28,7 @@ def panel_of(by_slide):
 
 def test_with_equal_slides_the_intervals_are_t_intervals():
     ours, theirs = [0.9, 0.7, 0.85, 0.6, 0.99], [0.8, 0.72, 0.7, 0.55, 0.9]
-    panel = panel_of([[ours], [theirs]])
+    panel = panel_of([[ours] * 2, [theirs] * 2])
     (paired,) = panel.differences(FIRST, SECOND, 1)
     expected = stats.ttest_rel(ours, theirs).confidence_interval()
     assert paired.on_these_domains == pytest.approx(tuple(expected))
@@ -40,16 +40,16 @@ def test_with_equal_slides_the_intervals_are_t_intervals():
 def test_the_same_slides_scanned_twice_are_no_more_evidence_than_once():
     slides = DomainGroups(np.arange(5), np.ones(5), np.random.default_rng(0).random((2, 1, 5)))
     once, twice, others = (
-        GroupNoise(domains, len(domains)).spread(FIRST, SECOND)
+        GroupNoise(domains, len(domains)).variance(FIRST, SECOND)
         for domains in ([slides], [slides] * 2, [slides, replace(slides, names=np.arange(5, 10))])
     )
-    assert (*twice.variance, *twice.freedom) == pytest.approx((*once.variance, 4))
-    assert (*others.variance, *others.freedom) == pytest.approx((*once.variance / 2, 8))
+    assert (*twice.value, *twice.dof) == pytest.approx((*once.value, 4))
+    assert (*others.value, *others.dof) == pytest.approx((*once.value / 2, 8))
 
 
 def test_two_spreads_add_up_to_welchs_interval():
     one, other = np.array([1.0, 4, 2]), np.array([3.0, 9, 4, 4, 7, 1])
-    first, second = (Spread(stats.sem([x], 1) ** 2, np.array([len(x) - 1])) for x in (one, other))
+    first, second = (Variance(stats.sem([x], 1) ** 2, np.array([len(x) - 1])) for x in (one, other))
     low, high = stats.ttest_ind(one, other, equal_var=False).confidence_interval()
     assert (first + second).margin(1) == pytest.approx((high - low) / 2)
 
@@ -57,11 +57,18 @@ def test_two_spreads_add_up_to_welchs_interval():
 @pytest.mark.parametrize("comparisons", [1, 33])
 def test_more_comparisons_widen_the_interval_over_domains_by_bonferroni(comparisons):
     differences = np.array([0.01, 0.03, 0.02, 0.06])
-    panel = Panel(np.array([[differences], [0 * differences]]), [])
+    panel = Panel(np.array([[differences] * 2, [0 * differences] * 2]), [])
     (found,) = panel.differences(FIRST, SECOND, comparisons)
     expected = stats.ttest_1samp(differences, 0).confidence_interval(1 - 0.05 / comparisons)
     assert found.over_domains == pytest.approx(tuple(expected))
-    assert found.on_these_domains is None
+
+
+def test_one_trial_gives_no_interval_between_methods():
+    panel = panel_of([[[0.9, 0.91, 0.92]], [[0.6, 0.6, 0.61]]])
+    (found,) = panel.differences(FIRST, SECOND, 1)
+    assert (found.on_these_domains, found.over_domains) == (None, None)
+    assert panel.could_be_best(np.arange(2), 1).all()
+    assert panel.over_chance(FIRST, np.array([0.5]), 1)[0].sign == 1
 
 
 def noisy_scores(deviations, seed=0):
@@ -82,10 +89,10 @@ def test_the_data_decide_how_much_is_shared():
 def test_luck_that_all_methods_share_cancels_in_differences_alone():
     scores = noisy_scores([0.01] * 12)
     plain, lucky = TrialNoise(scores), TrialNoise(scores + np.array([[-0.1], [0], [0.1]]))
-    assert lucky.of_differences(FIRST, SECOND).variance == pytest.approx(
-        plain.of_differences(FIRST, SECOND).variance
+    assert lucky.of_differences(FIRST, SECOND).value == pytest.approx(
+        plain.of_differences(FIRST, SECOND).value
     )
-    assert lucky.of_scores(FIRST).variance == pytest.approx(0.1**2 / 3, rel=0.2)
+    assert lucky.of_scores(FIRST).value == pytest.approx(0.1**2 / 3, rel=0.2)
 
 
 def test_identical_methods_differ_by_nothing_and_are_all_on_the_shortlist():
@@ -102,22 +109,39 @@ def test_the_shortlist_drops_a_method_that_any_other_beats():
     assert Panel(scores, []).could_be_best(np.arange(3), 2).tolist() == [True, True, False]
 
 
-def test_the_trials_needed_are_those_of_a_t_interval():
+FAR_APART = np.linspace(0, 1, 20)
+"""Among contenders like these, all of a lead is taken to be real."""
+
+
+def test_the_odds_of_more_trials_are_the_predictive_power_of_a_t_interval():
     leads = np.array([0.05, -0.01, 0.02])
     panel = Panel(np.array([leads, 0 * leads])[..., None], [])
-    needed = next(n for n in range(4, 99) if stats.t.ppf(0.975, n - 1) * 0.03 / n**0.5 < 0.02)
-    assert what_would_settle(panel, 0, 1, 0.02, 1) == ("trials", needed - 3, None)
-    assert what_would_settle(panel, 0, 1, 0.001, 1) == ("none", None, None)
+
+    def power(trials):
+        edge = stats.t.ppf(0.975, trials - 1) * 0.03 / trials**0.5
+        later = stats.norm(0.02, 0.03 * (1 / 3 - 1 / trials) ** 0.5)
+        return later.sf(edge) + later.cdf(-edge)
+
+    needed = next(trials for trials in range(4, 31) if power(trials) >= 0.5)
+    study = larger_study(panel, 0, 1, 0.02, 1, FAR_APART)
+    assert (study.trials, study.patient_factor) == (needed, 1)
+    assert study.odds == pytest.approx(power(needed), abs=0.01)
+    # Among many equals, the same lead is mostly luck.
+    assert larger_study(panel, 0, 1, 0.02, 1, np.linspace(0, 0.02, 20)).odds < 0.3
 
 
-def test_more_trials_help_only_if_the_slides_do_not_differ_alike_in_each():
+def test_more_patients_are_asked_for_together_with_the_trials_that_they_need():
     by_slide, none = np.array([0.12, -0.08] * 5), np.zeros((3, 10))
-    # Ten slides give ±7.5 points, and a lead of 2 needs about a hundred.
-    remedy, _, times = what_would_settle(panel_of([[by_slide] * 3, none]), 0, 1, 0.02, 1)
-    assert (remedy, times) == ("groups", 15)
-    changing = panel_of([[by_slide, by_slide[::-1], by_slide], none])
-    assert changing.differences(FIRST, SECOND, 1)[0].sign == 0
-    assert what_would_settle(changing, 0, 1, 0.02, 1)[0] == "trials"
+
+    def study(trials):
+        return larger_study(panel_of([trials, none]), 0, 1, 0.02, 1, FAR_APART)
+
+    steady = study([by_slide] * 3)
+    assert steady.trials == 3 and steady.patient_factor > 1
+    noisy = study(by_slide + np.array([[-0.02], [0], [0.02]]))
+    assert noisy.trials > 3 and noisy.patient_factor >= steady.patient_factor
+    # What differs in each trial is averaged out by trials alone.
+    assert study([by_slide, by_slide[::-1], by_slide]).patient_factor == 1
 
 
 def test_rungs_are_nested_and_end_in_the_full_design():

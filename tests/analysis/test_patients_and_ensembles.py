@@ -57,10 +57,8 @@ def test_the_verdict_by_patient_keeps_the_gap_by_slide_as_validation_is(workspac
     assert report.chapters[0].verdict.comparison.gap == usual.chapters[0].verdict.comparison.gap
     assert "chance in AUROC by patient" in report.verdict and "AUROC by slide is" in report.verdict
     assert set(report.scores["by"]) == {"group"} and "several classes" not in report.text()
-    assert make_report(workspace, Gathered(sweep.records), by="patient").verdict.endswith(
-        "need the runs' predictions. Fetch them, or use --by sample.\n"
-        "Not judged, being incomplete: ERM."
-    )
+    without = make_report(workspace, Gathered(sweep.records), by="patient")
+    assert without.verdict.endswith("Until then, only --by sample has scores.")
 
 
 def test_a_patient_with_two_labels_gets_one_answer_for_both():

@@ -1,11 +1,12 @@
 """What tables show under each measure, for each design, and of runs of the first release."""
 
+import io
 import re
 from dataclasses import replace
 
 import pandas as pd
 import pytest
-from fake_runs import DOMAINS, as_released, make_run, synthetic_sweep, together
+from fake_runs import DOMAINS, as_released, make_run, synthetic_sweep, together, with_predictions
 from released import STORED, released_workspace
 from sklearn import metrics
 
@@ -14,6 +15,8 @@ from histodg.analysis.results import Results
 from histodg.config import ReportSettings
 from histodg.errors import UserError
 from histodg.render.context import version_table
+from histodg.render.entries import STANDARD_ERROR
+from histodg.render.formats import csv_table
 from histodg.render.report import Report
 from histodg.runs.collection import Gathered
 from histodg.runs.record import Roles
@@ -80,6 +83,17 @@ def test_a_run_that_predicts_one_class_is_marked():
     report = report_of(Gathered(runs))
     assert texts(report)["ERM"][:3] == ["70.0", "70.0‡", "70.0"]
     assert "‡ In at least one trial, it gave a whole domain the same class." in report.text()
+
+
+def test_every_table_names_its_standard_errors_and_one_trial_has_none():
+    report = report_of(synthetic_sweep({"ERM": 1}, trials=2, patches=4))
+    for table in [*report.overview, *report.chapters[0].tables]:
+        has_errors = any("±" in entry.text for row in table.rows for entry in row)
+        assert has_errors == (STANDARD_ERROR in table.notes)
+    single = report_of(synthetic_sweep({"ERM": 1}, trials=1, patches=4))
+    assert single.scores.filter(like="_se").isna().all(axis=None)
+    by_domain = pd.read_csv(io.StringIO(csv_table(single.chapters[0].scores["f1"])))
+    assert by_domain["a se"].isna().all() and by_domain["a"].notna().all()
 
 
 def test_missing_runs_are_counted_by_method():
@@ -198,6 +212,8 @@ def test_the_released_workspace_keeps_its_scores_and_gains_the_new_measures(tmp_
     for name, frozen in (("fine-tuned", "false"), ("frozen", "true")):
         stored = pd.read_csv(STORED / f"scores-{name}.csv")
         found = make_report(workspace, gathered, where=f"frozen={frozen}").scores
+        # That release gave a single trial a standard error of 0.
+        stored.loc[stored["trials"] == 1, ["accuracy_se", "f1_se"]] = None
         pd.testing.assert_frame_equal(found.iloc[:, :-6], stored)
         added = ("balanced_accuracy", "auroc", "score")
         assert list(found)[-6:] == [name + end for name in added for end in ("", "_se")]
@@ -216,7 +232,9 @@ def test_the_released_workspace_keeps_its_scores_and_gains_the_new_measures(tmp_
 
 AWKWARD = {
     "every run diverged": lambda: Gathered([make_run(held_out=d, curve=[]) for d in DOMAINS]),
-    "one run of a sweep": lambda: Gathered([make_run()], ["later/ERM/x-draw0-trial0"]),
+    "one run of a sweep": lambda: replace(
+        with_predictions([make_run()]), missing=["later/ERM/x-draw0-trial0"]
+    ),
     "no positive anywhere": lambda: synthetic_sweep(
         {"ERM": 1, "IRM": 1}, trials=1, patches=4, label_of=lambda _, index: 0 * index
     ),
@@ -233,7 +251,7 @@ AWKWARD = {
         ("every run diverged", "No method has a score"),
         ("one run of a sweep", "No method has a score"),
         ("no positive anywhere", "Every held-out domain lacks a class that AUROC needs"),
-        ("released, without predictions", "AUROC needs their predictions"),
+        ("released, without predictions", "only --metric f1 and accuracy have scores"),
     ],
 )
 def test_with_nothing_to_judge_the_page_says_why(tmp_path, case, words):

@@ -6,7 +6,7 @@ from itertools import product
 import numpy as np
 import pandas as pd
 import pytest
-from fake_runs import DOMAINS, make_run, make_spec, record_of, synthetic_sweep
+from fake_runs import DOMAINS, make_run, make_spec, record_of, sweep_with_scores, synthetic_sweep
 from scipy import stats
 from sklearn import metrics
 from sklearn.calibration import calibration_curve
@@ -17,7 +17,7 @@ from histodg.analysis.results import Results
 from histodg.config import ReportSettings
 from histodg.runs.collection import Gathered
 from histodg.runs.measures import MEASURES
-from histodg.runs.predictions import score
+from histodg.runs.predictions import score, score_without_each_fold
 from histodg.runs.record import Checkpoint
 
 
@@ -88,11 +88,18 @@ def test_what_was_planted_is_found_under_every_measure(metric, part):
         ("f1", lambda rows: metrics.f1_score(rows["label"], rows["p1"] > rows["p0"])),
     ],
 )
-def test_with_one_trial_and_domain_the_interval_is_a_brute_force_jackknife(metric, reference):
+def test_with_equal_trials_and_one_domain_the_interval_is_a_brute_force_jackknife(
+    metric, reference
+):
     gathered = synthetic_sweep({"ERM": 0.5, "CORAL": 0.8}, trials=1, domains=["a"], groups=8)
     for record in gathered.records:
         record.checkpoints[0].validation["a"] = record.checkpoints[0].held_out["a"]["all"]
     erm, coral = map(gathered.predictions, gathered.records)
+    again = [run.model_copy(deep=True) for run in gathered.records]
+    for run in again:
+        run.spec.trial = 1
+    tables = {"ERM": erm, "CORAL": coral}
+    gathered = Gathered(gathered.records + again, [], lambda run: tables[run.spec.method])
     without = [
         reference(coral[coral["group"] != name]) - reference(erm[erm["group"] != name])
         for name in erm["group"].unique()
@@ -110,7 +117,7 @@ def test_a_high_accuracy_that_a_constant_answer_matches_does_not_beat_chance():
     assert found.chance == pytest.approx(0.8)
     assert found.scores["ERM"] > 0.7
     assert found.over_chance["ERM"].sign == -1
-    assert (found.outlook.question, found.outlook.remedy) == ("chance", "none")
+    assert (found.outlook.question, found.outlook.study) == ("chance", None)
 
 
 @pytest.mark.slow
@@ -146,9 +153,45 @@ def test_the_luck_of_selection_is_no_gap(selecting):
     settings = {"metric": selecting, "select_by": selecting}
     results = Results(Gathered(runs), ReportSettings(**settings))
     assert results.validation("toy", "ERM", None, selecting).mean > 0.645
-    gap = compared(Gathered(runs), **settings).gap
+    gap = compared(Gathered(runs), imported=True, **settings).gap
     assert (gap.drop.sign, gap.cause) == (0, None)
     assert gap.validation == pytest.approx(0.6, abs=0.012)
+
+
+def test_with_one_training_domain_each_fifth_is_scored_where_the_others_would_stop():
+    random, patients = np.random.default_rng(0), np.arange(40) // 4
+    labels = np.arange(40) % 2
+    right = random.random((6, 40)) < 0.7
+    runs = [make_run(held_out=d, curve=[(0, 0.7)] * 6, domains="ab") for d in "ab"]
+    for run in runs:
+        for checkpoint, hits in zip(run.checkpoints, right, strict=True):
+            answers = np.eye(2)[(labels == hits) * 1]
+            checkpoint.validation = {run.spec.training_domains[0]: score(labels, answers, 1)}
+            checkpoint.leave_fold_out = score_without_each_fold(
+                labels, answers, patients.astype(str), 1
+            )
+    fifths = [patients % 5 == fold for fold in range(5)]
+    expected = np.mean([right[right[:, ~own].mean(1).argmax(), own] for own in fifths])
+    settings = {"metric": "accuracy", "select_by": "accuracy"}
+    gap = compared(Gathered(runs), **settings).gap
+    assert gap.validation == pytest.approx(expected) and expected < right.mean(1).max()
+
+
+def test_runs_that_kept_no_fifths_claim_no_gap_from_one_training_domain():
+    curve = [(0.9, 0.6), (0.8, 0.6)]
+    runs = [make_run("ERM", d, curve, domains="ab", trial=t) for d in "ab" for t in range(3)]
+    gap = compared(Gathered(runs), imported=True).gap
+    assert (gap.biased, gap.drop.on_these_domains, gap.cause) == (True, None, None)
+
+
+def test_folds_keep_patients_whole_and_need_two_of_each_class():
+    labels, answers = np.array([0, 0, 0, 1, 1, 1]), np.full((6, 2), 0.5)
+
+    def sizes(groups):
+        return [s.patches for s in score_without_each_fold(labels, answers, np.array(groups), 1)]
+
+    assert sizes(["a", "a", "b", "c", "", ""]) == [4, 5, 5, 5, 5]
+    assert sizes(["a", "a", "b", "c", "c", "c"]) == []
 
 
 def test_mixed_runs_with_other_training_domains_still_have_a_gap():
@@ -212,8 +255,7 @@ def test_noise_that_cannot_be_measured_is_named(sweep, limit, value):
     found = compared(synthetic_sweep({"ERM": 0.5, "StainAug": 2}, **sweep))
     assert getattr(found.limits, limit) == value
     assert found.limits.provisional
-    if limit == "trials":
-        assert (found.outlook.remedy, found.outlook.more_trials) == ("measure", 2)
+    assert found.differences["StainAug"].sign == (limit != "trials")
 
 
 @pytest.mark.slow
@@ -240,33 +282,31 @@ def runs_of(scores):
     ]
 
 
-@pytest.mark.parametrize("imported", [False, True])
-def test_without_predictions_the_interval_is_the_paired_t_interval_of_the_trials(imported):
+def test_for_imported_runs_the_interval_is_the_paired_t_interval_of_the_trials():
     scores = {"ERM": [0.70, 0.72, 0.69], "CORAL": [0.75, 0.76, 0.76]}
     runs = runs_of(scores)
-    for run in runs if imported else ():
+    for run in runs:
         run.checkpoints[0].held_out[run.spec.held_out[0]]["all"].confusion = None
-    found = compared(Gathered(runs), imported=imported)
+    found = compared(Gathered(runs), imported=True)
     low, high = found.differences["CORAL"].estimate.on_these_domains
     # The domains of a trial are copies here, so they must count as one.
     expected = stats.ttest_rel(scores["CORAL"], scores["ERM"]).confidence_interval()
     assert (low, high) == pytest.approx(tuple(expected))
-    assert found.limits.without_predictions
+    assert found.limits.trials_only
     # DomainBed does not record how many samples each class has.
-    assert found.chance == (None if imported else pytest.approx(2 / 3))
-    assert bool(found.over_chance) != imported
+    assert (found.chance, found.over_chance) == (None, {})
 
 
-def test_one_trial_without_predictions_rules_nothing_out():
-    found = compared(Gathered(runs_of({"ERM": [0.5], "CORAL": [0.9]})))
-    assert found.differences["CORAL"].estimate.on_these_domains is None
-    assert found.shortlist == ["CORAL", "ERM"]
-    assert found.outlook.remedy == "measure"
-
-
-def test_a_method_that_fails_in_one_trial_is_named():
-    found = compared(Gathered(runs_of({"ERM": [0.8, 0.81, 0.79], "IRM": [0.85, 0.5, 0.86]})))
-    assert found.erratic == {"IRM": pytest.approx((0.5, 0.86))}
+@pytest.mark.parametrize(
+    ("trials", "count"), [([0.85, 0.5, 0.86], 1), ([0.99, 0.9, 0.85], 0), ([0.7, 0.67, 0.58], 1)]
+)
+def test_a_trial_collapses_if_it_loses_most_of_the_lead_over_chance(trials, count):
+    gathered = sweep_with_scores({"ERM": [0.8, 0.81, 0.79], "IRM": trials}, "ab")
+    found = compared(gathered, metric="accuracy")
+    assert found.erratic == {"IRM": pytest.approx((min(trials), max(trials)))}
+    assert (found.collapses["ERM"].count, found.collapses["IRM"].count) == (0, count)
+    expected = stats.binomtest(count, 3, alternative="less").proportion_ci().high
+    assert found.collapses["IRM"].highest_rate == pytest.approx(expected)
 
 
 @pytest.mark.slow
@@ -305,7 +345,9 @@ def test_methods_scored_on_other_patches_are_named():
         table = gathered.predictions(record)
         return table.assign(key=table["key"] + record.spec.method)
 
-    assert compared(replace(gathered, predictions=renamed)).limits.unpaired == ["CORAL"]
+    found = compared(replace(gathered, predictions=renamed))
+    assert found.limits.unpaired == ["CORAL"]
+    assert found.differences["CORAL"].estimate.on_these_domains is None
 
 
 def test_a_profile_pools_the_trials():

@@ -59,10 +59,11 @@ def test_scores_with_and_without_each_group_agree_with_scikit_learn(classes, pos
         for name in names
     ]
     assert found.without_each(metric) == pytest.approx(expected)
-    constants = [np.eye(classes)[np.full(300, answer)] for answer in range(classes)]
-    best = max(constants, key=lambda constant: reference(metric, labels, constant, positive))
-    expected = [reference(metric, labels[groups != n], best[groups != n], positive) for n in names]
-    assert found.without_each(metric, constant=True) == pytest.approx(expected)
+    for answer in range(classes):
+        constant = np.eye(classes)[np.full(300, answer)]
+        rests = [groups != name for name in names]
+        expected = [reference(metric, labels[rest], constant[rest], positive) for rest in rests]
+        assert found.constant_without_each(metric, answer) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(("classes", "positive"), PROBLEMS)

@@ -12,13 +12,16 @@ from fake_runs import (
     make_spec,
     record_of,
     scores,
+    sweep_with_scores,
     synthetic_sweep,
     together,
+    with_predictions,
     write_metrics,
 )
 from scipy import stats
 
 from histodg.analysis.results import Results
+from histodg.analysis.verdict import choose
 from histodg.config import ReportSettings
 from histodg.diagnosis.observed import observed_gap
 from histodg.diagnosis.presentation import advice
@@ -40,9 +43,10 @@ def report_of(gathered, baseline=None, **settings):
 
 
 def verdict_of(gathered, **options):
-    verdict = report_of(gathered, **options).verdict
-    assert len(verdict.splitlines()) <= 10
-    return verdict
+    """Gives the verdict without its first sentence, which says that `tiny` is untrained."""
+    title, untrained, *lines = report_of(gathered, **options).verdict.splitlines()
+    assert untrained.startswith("The backbone is untrained.") and len(lines) < 10
+    return "\n".join([title, *lines])
 
 
 def validated_as_held_out(gathered, **changes):
@@ -69,8 +73,8 @@ def test_the_five_answers_come_in_order_and_find_what_was_planted(metric):
         "SSL",
         "StainAug",
     }
-    assert "The cheapest of them is StainAug" in lines[4]
-    assert lines[6] == "   histodg fit StainAug"
+    assert "at these sites, with these training patients, and is corrected for 4 " in lines[3]
+    assert lines[6] == f"   histodg fit {lines[3].split()[1]}"
 
 
 def test_a_model_that_a_constant_answer_beats_is_never_recommended():
@@ -124,7 +128,9 @@ def test_runs_that_diverged_are_not_said_to_be_awaited():
 
 
 def test_an_unfinished_method_does_not_squeeze_the_opening_figure():
-    gathered = runs_of({"ERM": (0.7, 0.71, 0.72), "CORAL": (0.72, 0.74, 0.74), "IRM": (0.7, 0.8)})
+    gathered = sweep_with_scores(
+        {"ERM": (0.7, 0.71, 0.72), "CORAL": (0.72, 0.74, 0.74), "IRM": (0.7, 0.8)}
+    )
     table = report_of(gathered).chapters[0].differences
     assert max(row[2].interval[1] for row in table.rows) > 0.2
     left, right = verdict_plot("toy", table).figure.axes[0].get_xlim()
@@ -144,7 +150,7 @@ def test_no_gap_a_shifted_threshold_and_lost_signal():
     assert "2. There is no measurable domain gap" in gap()
     accurate = {"f1": 0.9, "balanced_accuracy": 0.9}
     assert "so the threshold has shifted. " in gap(**accurate)
-    assert "signal is lost and no threshold restores it" in gap(auroc=0.97, **accurate)
+    assert "signal is lost and no calibration restores it" in gap(auroc=0.97, **accurate)
 
 
 def test_a_shifted_threshold_is_told_although_auroc_shows_no_gap():
@@ -171,91 +177,88 @@ def test_diagnose_advises_stain_treatments_only_where_runs_show_a_gap(tmp_path, 
     assert ("histodg sweep -d toy -a ERM" in said) == (has_gap is None)
 
 
-def runs_of(by_trial):
-    return Gathered(
-        [
-            make_run(method, domain, [(0.9, value)], trial=trial)
-            for method, values in by_trial.items()
-            for trial, value in enumerate(values)
-            for domain in DOMAINS
-        ]
-    )
-
-
-def test_the_trials_that_would_settle_it_and_their_time():
-    verdict = verdict_of(runs_of({"ERM": (0.70, 0.72, 0.71), "CORAL": (0.73, 0.72, 0.74)}))
-    pattern = (
-        r"(\d+) more trials? would settle whether CORAL beats ERM .*--trials (\d+), about (.*?) "
-    )
-    more, total, time = map(int, re.search(pattern, verdict).groups())
+def test_more_trials_come_with_their_odds_and_their_time():
+    scores = {"ERM": (0.70, 0.72, 0.71), "CORAL": (0.75, 0.74, 0.77), "IGA": (0.5,)}
+    report = report_of(replace(sweep_with_scores(scores), screened_out={"toy": ["IGA"]}))
+    study = report.chapters[0].verdict.comparison.outlook.study
+    assert study.patient_factor == 1 and study.odds >= 0.5
     # A trial is six runs of ten seconds.
-    assert (total, time) == (3 + more, 60 if more == 1 else more)
+    more, odds = study.trials - 3, round(study.odds, 1)
+    assert (
+        f"would settle whether CORAL beats ERM with a probability of about {odds:.0%}"
+        f" (sweep again with --trials {study.trials} --screen, about {60 if more == 1 else more} "
+    ) in report.verdict
 
 
-def test_more_trials_of_a_screened_sweep_are_screened_too():
-    runs = runs_of({"ERM": (0.70, 0.72, 0.71), "CORAL": (0.73, 0.72, 0.74), "IGA": (0.5,)})
-    verdict = verdict_of(replace(runs, screened_out={"toy": ["IGA"]}))
-    assert re.search(r"sweep again with --trials \d+ --screen, about ", verdict)
+def test_where_slides_leave_the_doubt_more_trials_are_not_advised():
+    report = report_of(synthetic_sweep({"ERM": 0.1}, groups=6), metric="accuracy")
+    assert report.chapters[0].verdict.comparison.outlook.study.patient_factor > 1
+    assert not re.search("--trials|histodg fit", report.verdict)
 
 
-def test_where_slides_leave_the_doubt_more_patients_are_asked_for():
-    verdict = verdict_of(synthetic_sweep({"ERM": 0.1}, groups=6), metric="accuracy")
-    assert "More trials cannot settle whether ERM beats chance: that needs more patients" in verdict
-    assert "histodg fit" not in verdict
+def test_a_method_that_collapsed_is_counted_and_not_chosen():
+    scores = {"ERM": (0.8, 0.81, 0.805), "IRM": (0.99, 0.6, 0.99)}
+    verdict = verdict_of(sweep_with_scores(scores, "ab"))
+    assert "Collapsed towards chance: IRM (1 of 3 trials)." in verdict
+    assert "train ERM, as the trials of IRM are unsteady" in verdict
 
 
-def test_a_method_whose_trials_disagree_is_named_and_not_chosen():
-    steady = dict.fromkeys(("ERM", "CORAL", "SD", "RSC"), (0.8, 0.81, 0.805))
-    verdict = verdict_of(runs_of(steady | {"IRM": (0.99, 0.6, 0.99)}))
-    assert "Trials disagree, so a single training is unreliable: IRM (60.0 to 99.0)." in verdict
-    assert "histodg fit IRM" not in verdict
+def test_a_winner_is_told_how_often_it_could_still_collapse():
+    scores = {"ERM": (0.8, 0.805, 0.795), "IRM": (0.85, 0.85, 0.85)}
+    verdict = verdict_of(sweep_with_scores(scores, "ab"), metric="accuracy")
+    # 0.37³ is 5%, and the lead of 5 points is a seventh of the 35 above chance.
+    assert "none of 3 trials did, which allows a rate of up to 63%, and 14% would undo" in verdict
 
 
-@pytest.mark.parametrize(("slowdown", "tied"), [(1.04, True), (1.06, False)])
-def test_a_better_method_of_nearly_equal_cost_is_preferred(slowdown, tied):
-    verdict = verdict_of(synthetic_sweep({"ERM": 1, "CORAL": 1.04}, slowdown=slowdown))
-    assert "Could be the best: CORAL, ERM. The cheapest of them is ERM, at 10.0 s a run." in verdict
-    assert ("CORAL ranks higher, and is within 5% of that time." in verdict) == tied
-    assert f"histodg fit {'CORAL' if tied else 'ERM'}" in verdict
+@pytest.mark.parametrize(
+    ("scores", "winners", "unsteady", "choice"),
+    [
+        ({"RandStainNA": 0.63, "ANDMask": 0.604, "ERM": 0.592}, ["ANDMask"], [], "RandStainNA"),
+        ({"ANDMask": 0.906, "ERM": 0.9}, [], [], "ERM"),
+        ({"ANDMask": 0.906, "ERM": 0.9}, ["ANDMask"], [], "ANDMask"),
+        ({"IRM": 0.9, "CORAL": 0.85, "ERM": 0.8}, [], ["IRM"], "CORAL"),
+        ({"ERM": 0.8, "CORAL": 0.7}, [], ["ERM"], "ERM"),
+        ({"IRM": 0.9}, ["IRM"], ["IRM"], "IRM"),
+        ({}, [], [], None),
+    ],
+)
+def test_the_choice_is_the_best_steady_mean_or_erm_on_a_near_tie(scores, winners, unsteady, choice):
+    assert choose(scores, "ERM", winners, unsteady) == choice
 
 
-def test_many_equal_costs_are_said_to_be_equal():
-    verdict = verdict_of(runs_of(dict.fromkeys(("CORAL", "ERM", "SD"), (0.7, 0.72, 0.71))))
-    assert "In all, 2 others are within 5% of that time, too close to tell apart." in verdict
+@pytest.mark.parametrize("slowdown", [0.1, 10])
+@pytest.mark.parametrize(("skill", "choice"), [(1, "ERM"), (1.3, "CORAL")])
+def test_no_clock_decides_the_choice(slowdown, skill, choice):
+    gathered = synthetic_sweep({"ERM": 1, "CORAL": skill}, slowdown=slowdown, domains="ab")
+    assert report_of(gathered).chapters[0].verdict.choice == choice
 
 
-def test_embedding_counts_in_the_cost_and_the_true_backbone_is_shown():
+def test_embedding_counts_in_the_cost():
     dino = "ERM+facebook/dinov2-small"
-    gathered = synthetic_sweep({dino: 1, "ERM": 1})
+    gathered = synthetic_sweep({dino: 1.5, "ERM": 1})
     for record in gathered.records:
         record.spec.protocol.frozen = True
-    assert "cheapest is unknown, as embedding was not timed" in verdict_of(gathered)
+    assert "takes 10.0 s a run after embedding, which was not timed" in verdict_of(gathered)
     for record in gathered.records:
         record.embedding_seconds = 360 if record.spec.method == dino else 20
     report = report_of(gathered)
-    assert "cheapest of them is ERM, at 10.8 s a run after 20.0 s to embed" in report.verdict
+    assert "The backbone is untrained. The runs of ERM use `tiny`" in report.verdict
+    assert f"{dino} takes 10.0 s a run after 6.0 min to embed" in report.verdict
     costs = {row[0].text: [e.text for e in row[2:]] for row in report.chapters[0].cost.rows}
     assert costs[dino] == ["10.0 s", "12.01×", "6.0 min"]
 
 
+@pytest.mark.parametrize("changes", [{"backbone": "resnet18.a1_in1k"}, {"kind": "bags"}])
+def test_pretrained_backbones_and_stored_features_are_not_called_untrained(changes):
+    assert "untrained" not in report_of(synthetic_sweep({"ERM": 1}, trials=1, **changes)).verdict
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("timed", [True, False])
-def test_lucky_timings_do_not_make_a_stain_treatment_the_cheapest(timed):
-    gathered = synthetic_sweep({"ERM": 1, "Macenko": 1.04}, slowdown=0.9 if timed else 2)
-    for record in gathered.records:
-        plain = record.spec.method == "ERM"
-        record.spec.protocol.frozen = True
-        record.spec.data.variant = "original" if plain else "macenko"
-        record.embedding_seconds = (168 if plain else 143) if timed else None
-    gathered.records[0].timings.training = 500
-    verdict = verdict_of(gathered)
-    assert (
-        "The cheapest of them is ERM, at 10.0 s a run after 2.8 min to embed the patches once. "
-        "Macenko ranks higher, and is within 5% of that time, not counting stain normalization."
-        if timed
-        else "as embedding was not timed; training alone takes 10.0 s to 20.0 s a run."
-    ) in verdict
-    assert "histodg fit Macenko" in verdict
+def test_the_untrained_backbone_comes_first_in_every_format(tmp_path):
+    report_of(synthetic_sweep({"ERM": 1}, trials=1)).save(tmp_path)
+    for name in ("report.html", "report.md", "report.tex"):
+        text = (tmp_path / name).read_text()
+        assert text.index("The backbone is untrained.") < text.index("to beat chance")
 
 
 @pytest.mark.slow
@@ -283,22 +286,31 @@ def test_few_groups_and_an_absent_baseline():
     assert "† Ranked apart, for using the new site's unlabelled data: ARM reaches " in verdict
 
 
-def test_without_predictions_the_tables_stay_and_the_remedy_is_named():
-    report = report_of(Gathered(synthetic_sweep({"ERM": 1, "CORAL": 1}).records))
-    assert "dvc pull metrics/predictions" in "".join(report.warnings())
-    assert "cannot be resampled" in report.verdict
-    assert re.search(r"algorithm +F1 +worst domain +drop\n", report.text(statistics=True))
+@pytest.mark.parametrize("lacking", ["/ERM/", "/IRM/", "/IRM/a-draw0-trial1", "toy/"])
+def test_without_some_predictions_nothing_is_claimed_and_the_remedy_is_to_pull(lacking):
+    whole = synthetic_sweep({"ERM": 1, "IRM": 2}, domains="ab", trials=2, patches=4)
+
+    def predictions(record):
+        return None if lacking in record.spec.name else whole.predictions(record)
+
+    report = report_of(replace(whole, predictions=predictions))
+    verdict = report.chapters[0].verdict
+    assert (verdict.winners, verdict.choice, verdict.comparison.outlook) == ([], None, None)
+    assert not any(entry.interval for row in report.chapters[0].differences.rows for entry in row)
+    assert "`dvc pull`" in report.verdict
+    assert not re.search("95%|histodg fit|check the labels", report.text(statistics=True))
+    pd.testing.assert_frame_equal(report.scores, report_of(whole).scores)
 
 
 def test_the_winner_is_picked_without_its_own_score():
     by_domain = {"ERM": (0.8, 0.8, 0.8), "Lucky": (0.99, 0.72, 0.72)}
     runs = [
-        make_run(method, domain, [(0.9, value + trial / 1e6)], trial=trial)
+        make_run(method, domain, [(0.9, value)], trial=trial)
         for method, values in by_domain.items()
         for domain, value in zip(DOMAINS, values, strict=True)
         for trial in (0, 1)
     ]
-    report = report_of(Gathered([*runs, make_run("Half", "a", [(0.9, 1.0)])]))
+    report = report_of(with_predictions([*runs, make_run("Half", "a", [(0.9, 1.0)])]))
     assert [p.method for p in report.chapters[0].verdict.fair_picks] == ["ERM", "Lucky", "Lucky"]
     assert re.search(r"Lucky is flattered .* gives 74\.7\.", report.verdict)
     assert "Not judged, being incomplete: Half." in report.verdict
@@ -309,14 +321,14 @@ def test_the_winner_is_picked_without_its_own_score():
 def test_a_choice_made_on_the_test_domains_is_said_to_be_one(validation, agrees):
     design = {"domains": "abc", "roles": Roles(train=["a"], validation=["b"], test=["c"])}
     runs = [
-        make_run(method, "c", [(seen, tested + trial / 1e3)], trial=trial, **design)
+        make_run(method, "c", [(seen, tested + trial / 200)], trial=trial, **design)
         for method, seen, tested in (("ERM", 0.9, 0.75), ("StainAug", validation, 0.85))
         for trial in range(3)
     ]
-    verdict = verdict_of(Gathered(runs))
+    verdict = verdict_of(with_predictions(runs))
     assert "histodg fit StainAug" in verdict
     assert ("flatters" in verdict) != agrees
-    assert ("train ERM: validation alone picks it, and it scores 75.1." in verdict) != agrees
+    assert ("train ERM: validation alone picks it, and it scores 75.5." in verdict) != agrees
 
 
 def test_what_the_method_to_train_misses_is_said():
@@ -334,11 +346,16 @@ def test_what_the_method_to_train_misses_is_said():
     ) in verdict_of(gathered, metric="balanced_accuracy")
 
 
-def test_a_domain_of_one_class_is_named_where_it_raises_chance():
-    gathered = synthetic_sweep({"ERM": 1}, trials=1, label_of=lambda d, i: i % 2 * (d != "c"))
-    verdict = verdict_of(gathered, metric="balanced_accuracy")
-    assert "a constant answer 66.7" in verdict
-    assert "Only one class is in c, where a constant answer is perfect" in verdict
+def test_chance_gives_one_answer_at_every_site_although_some_have_one_class():
+    def label_of(domain, index):
+        return {"a": index % 2, "b": 0 * index, "c": 0 * index + 1}[domain]
+
+    gathered = synthetic_sweep({"ERM": 1}, trials=1, label_of=label_of)
+    report = report_of(gathered, metric="balanced_accuracy")
+    levels = report.chapters[0].scores["balanced_accuracy"].chance[1:5]
+    assert [entry.value for entry in levels] == [0.5, 1, 0, 0.5]
+    assert "a constant answer 50.0" in report.verdict
+    assert "Only one class is in b, c" in report.verdict
 
 
 def test_a_screened_out_method_is_neither_worse_nor_unfinished():
