@@ -1,18 +1,19 @@
 """Faults that would waste a benchmark, explained before any training."""
 
 import re
-from collections import defaultdict
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 
 from histodg._util.files import write_text
 from histodg._util.progress import counted, say
+from histodg._util.wording import listing
 from histodg.errors import UserError
-from histodg.sources.entry import LISTED, Entry, bullets
+from histodg.sources.bags.slide_names import without_suffix
+from histodg.sources.entry import LISTED, Entry, bullets, indented
 from histodg.sources.fingerprint import Allowed, Counts
+from histodg.sources.labels import MOST_GRADES
 from histodg.sources.names import recognized_group, squashed
 from histodg.sources.request import AddRequest
-
-EXAMPLES = 10
 
 
 def refuse_unless(allowed: bool, problem: str, remedy: str) -> None:
@@ -22,6 +23,7 @@ def refuse_unless(allowed: bool, problem: str, remedy: str) -> None:
 
 
 def check_counts(counts: Counts, allowed: Allowed) -> None:
+    """Refuse domains and classes with which holding out a domain would measure nothing."""
     if allowed.any_design:
         return
     classes = list(next(iter(counts.values()), {}))
@@ -36,8 +38,9 @@ def check_counts(counts: Counts, allowed: Allowed) -> None:
             f"A classifier needs two or more classes, and there is only {', '.join(classes)}. "
             "Add samples of another class."
         )
+    _require_recurring_classes(counts, classes)
     lacking = [
-        f"{domain} has no {', '.join(absent)}"
+        f"{domain} has no {listing(absent, 8)}"
         for domain, row in counts.items()
         if (absent := [label for label, count in row.items() if not count])
     ]
@@ -45,23 +48,36 @@ def check_counts(counts: Counts, allowed: Allowed) -> None:
         refuse_unless(
             allowed.missing_class,
             "Not every domain has every class, so their scores cannot be compared, and a network "
-            f"can guess the class from the domain:{bullets(lacking)}",
-            _remedy_for_missing_classes(counts),
+            f"can guess the class from the domain:{indented(lacking)}",
+            f"{_likely_cause(counts)} If these domains really lack the classes, go on with "
+            "--allow-missing-class, or leave a rare class out with --map CLASS=exclude.",
         )
 
 
-def _remedy_for_missing_classes(counts: Counts) -> str:
+def _require_recurring_classes(counts: Counts, classes: list[str]) -> None:
+    """Refuse labels that mostly do not recur between domains, as ids and free text do not."""
+    lone = [name for name in classes if sum(row[name] > 0 for row in counts.values()) < 2]
+    many = len(classes) > MOST_GRADES and 2 * len(lone) > len(classes)
+    if many or lone == classes:
+        raise UserError(
+            f"{len(lone):,} of the {len(classes):,} labels are in only one domain "
+            f"({listing(lone, 6)}), so no model could learn them and be tested on them. An id, "
+            f"free text or the site itself is no class. {_likely_cause(counts)} --column "
+            "label=COLUMN names another column, and --map NAME=CLASS merges labels."
+        )
+
+
+def _likely_cause(counts: Counts) -> str:
     if all(re.fullmatch(r"TCGA-\w\w", domain) for domain in counts):
         return (
             "TCGA gives an institution another site code for each cancer type. If the classes are "
-            "cancer types, take the domain from a table of each patient's institution, with "
-            "--join. Otherwise leave these sites out, or go on with --allow-missing-class."
+            "cancer types, take the domain from a table of each patient's institution, with --join."
         )
-    return "Check the spelling of the labels, or go on with --allow-missing-class."
+    return "Check the spelling of the labels."
 
 
 def shared_groups(pairs: Iterable[tuple[str, str]]) -> list[str]:
-    """A line for each group that the (group, domain) pairs put in several domains."""
+    """Describe each group that the (group, domain) pairs put in several domains."""
     domains, spellings = defaultdict(set), defaultdict(set)
     for group, domain in set(pairs):
         if group:
@@ -75,6 +91,7 @@ def shared_groups(pairs: Iterable[tuple[str, str]]) -> list[str]:
 
 
 def check_groups(entries: Iterable[Entry], allowed: Allowed) -> None:
+    """Refuse a patient who is in several domains."""
     # Where the groups are slides, a file's name can still show the patient.
     pairs = {(g, e.domain) for e in entries for g in (e.group, recognized_group(e.name))}
     pairs |= {(recognized_group(group), domain) for group, domain in pairs}
@@ -82,20 +99,46 @@ def check_groups(entries: Iterable[Entry], allowed: Allowed) -> None:
         refuse_unless(
             allowed.shared_groups,
             f"{counted(len(shared), 'patient')} or group in more than one domain, so a held-out "
-            f"domain would not be unseen:{bullets(shared, 10)}",
-            "Keep each in one domain. If that is intended, or each domain numbers its own "
-            "patients, go on with --allow-shared-groups.",
+            f"domain would not be unseen:{bullets(shared)}",
+            "Keep each in one domain. If these are no patients but, say, the arms of a study, give "
+            "the patients with --column group=COLUMN, or --column group=none. If each domain "
+            "numbers its own patients, go on with --allow-shared-groups.",
+        )
+
+
+def check_slide_names(entries: Sequence[Entry], allowed: Allowed) -> None:
+    """Refuse slides of one name in several domains, if no patient tells them apart.
+
+    They may be one slide that went through several scanners.
+    """
+    uses = Counter(
+        (without_suffix(entry.path).rpartition("/")[2], entry.domain)
+        for entry in entries
+        if not entry.group
+    )
+    # A name that one domain has twice, as in slide7/features.h5, is not the slide's.
+    common = {name for (name, _), count in uses.items() if count > 1}
+    shared = shared_groups(pair for pair in uses if pair[0] not in common)
+    if shared and not allowed.any_design:
+        refuse_unless(
+            allowed.shared_groups,
+            f"{counted(len(shared), 'slide name')} in more than one domain. If one slide was "
+            f"scanned for several, a held-out domain would not be unseen:{bullets(shared)}",
+            "Keep each slide in one domain, or name the patients with --column group=COLUMN. If "
+            "each domain numbers its own slides, go on with --allow-shared-groups.",
         )
 
 
 def check_unreadable(request: AddRequest, source: str, problems: list[str], total: int) -> None:
+    """Refuse files that cannot be read, unless the user chose to leave them out."""
     if not problems:
         return
-    # If all fail, they do so for one reason, and a long list would hide it.
-    most = EXAMPLES if len(problems) == total else LISTED
-    listed = bullets(problems, most)
-    if len(problems) > most:
+    listed = bullets(problems)
+    if hasattr(request, "unreadable_list"):
+        report = request.unreadable_list
+    else:
         report = request.workspace.local / "sources" / request.name / "unreadable.txt"
+    if report and len(problems) > LISTED:
         write_text(report, "\n".join(problems).encode(errors="replace").decode() + "\n")
         listed += f"All are listed in {report}.\n"
     problem = f"{source}: cannot read {len(problems):,} of {counted(total, 'file')}:{listed}"

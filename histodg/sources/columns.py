@@ -1,19 +1,19 @@
 """Which of a table's columns has which role: by its name, or as `--column` says."""
 
 import re
+import shlex
 import unicodedata
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from itertools import islice
+from dataclasses import dataclass, field, replace
 
+from histodg._util.wording import listing
 from histodg.errors import UserError, unknown
 from histodg.sources.labels import is_missing
-from histodg.sources.table import Rows
-
-HEADER_ROWS = 50
+from histodg.sources.table import HEADER_ROWS as HEADER_ROWS
+from histodg.sources.table import Rows, possible_headers
 
 # The names of each column, without case and punctuation. The first line that matches is used,
-# and two matches within a line are ambiguous.
+# unless another column fits as well and holds something else.
 _DOMAIN = (
     "domain",
     "domainname domainid environment env",
@@ -21,7 +21,15 @@ _DOMAIN = (
     "cohort scanner organ source dataset",
     "medicalcenter medicalcentre dataprovider",
 )
-_PATIENT = ("group", "groupid", "patient patientid", "case caseid subject subjectid")
+_PATIENT_LINES = (
+    "patient patientid",
+    "case caseid subject subjectid",
+    "patientno patientnr patientnumber patientcode patientbarcode patientidentifier patientname",
+    "bcrpatientbarcode casesubmitterid caseno casenumber participant participantid donor donorid",
+)
+PATIENT_NAMES = " ".join(_PATIENT_LINES).split()
+"""Columns that surely name a patient. One called `group` may hold the arms of a study."""
+_PATIENT = ("group", "groupid", *_PATIENT_LINES)
 _SLIDE_AS_GROUP = "slide slideid slidename wsi wsiid"
 SLIDE_NAMES = (
     *("features", "featurepath", "featurefile", "featurespath", "h5path", "ptpath"),
@@ -62,6 +70,19 @@ SLIDE_COLUMNS = {
     "group": _PATIENT,
     "mpp": _MPP,
 }
+FILE_COLUMNS = {
+    "path": (
+        *PATCH_COLUMNS["path"],
+        "features featurepath featurefile featurespath h5path ptpath",
+        "slidepath slidefile wsipath wsifile",
+        "slide wsi",
+        "slideid slidename wsiid imageid",
+    ),
+    "domain": _DOMAIN,
+    "group": PATCH_COLUMNS["group"],
+    "mpp": _MPP,
+}
+"""The roles in a table of files that need no labels."""
 OPTIONAL = ("group", "mpp")
 _IN_SLIDE_TABLES = {"path": "slide", "mask": "annotation"}
 _FIELD = re.compile(r"\{([^{}:]+)(?::([^{}]*))?\}")
@@ -71,8 +92,13 @@ def column_key(cell: str) -> str:
     return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", cell).casefold())
 
 
+def column_option(role: str, value: str) -> str:
+    """Spell a `--column` so that a shell passes it on unchanged."""
+    return f"--column {shlex.quote(f'{role}={value}')}"
+
+
 def is_derived(column: str) -> bool:
-    """Such as __split__, which histodg adds to a bundle's columns."""
+    """Tell whether histodg added this column to a bundle's, as it does __split__."""
     return column.startswith("__") and column.endswith("__")
 
 
@@ -88,8 +114,21 @@ class Template:
     def is_column(self) -> bool:
         return self.around == ("", "") and not self.fields[0][1]
 
+    @classmethod
+    def parse(cls, value: str, cells: list[str]) -> "Template":
+        """Read a column's name or a template. Raise KeyError for a column that is not there."""
+        if value in cells or "{" not in value:
+            return cls(((_place(value, cells), ""),))
+        pieces = _FIELD.split(value)
+        around, names, forms = pieces[::3], pieces[1::3], pieces[2::3]
+        if not names or re.search("[{}]", "".join(around)):
+            raise UserError(f"In {value}, put each column's name between {{ and }}.")
+        places = [_place(name.strip(), cells) for name in names]
+        fields = tuple((place, form or "") for place, form in zip(places, forms, strict=True))
+        return cls(fields, tuple(around))
+
     def fill(self, cells: Sequence[str]) -> str:
-        """Empty where a part is, so that rows which lack it do not share a made-up value."""
+        """Return a row's value. It is empty where a part is, so that none is made up."""
         if self.is_column:
             return cells[self.fields[0][0]]
         text = self.around[0]
@@ -113,6 +152,8 @@ def _formatted(cell: str, form: str) -> str:
 
 @dataclass(frozen=True)
 class Header:
+    """The row that names a table's columns, and the role of each."""
+
     row: int
     cells: list[str]
     of_slides: bool
@@ -123,6 +164,11 @@ class Header:
     """Columns that `--column` names, and that are not here."""
     missing: list[str]
     """Roles that are needed, and have no column."""
+    rivals: dict[str, list[int]] = field(default_factory=dict)
+    """Columns whose names fit a role less well, though they could be the ones that are meant."""
+    labelled: bool = True
+    default_domain: str = ""
+    """For the rows of an unlabelled table that name none."""
 
     @property
     def complete(self) -> bool:
@@ -138,19 +184,13 @@ class Header:
         return any(name in _SLIDE_AS_GROUP.split() for name in names)
 
     def with_domain(self, name: str) -> "Header":
-        """With this domain for every row, if no column gives one."""
+        """Give every row this domain, if no column holds one."""
         if "domain" not in self.missing:
             return self
         given = {**self.given, "domain": Template((), (name,))}
         return replace(self, given=given, missing=[r for r in self.missing if r != "domain"])
 
-    def roles(self, title: str) -> dict[str, Template]:
-        for role, places in self.matches.items():
-            if len(names := [self.cells[place] for place in places]) > 1:
-                raise UserError(
-                    f"{title}: the {role} could be in {' or in '.join(names)}. Choose one, as in "
-                    f"--column '{role}={names[0]}'."
-                )
+    def roles(self, title: str = "") -> dict[str, Template]:
         return {role: Template(((at[0], ""),)) for role, at in self.matches.items()} | self.given
 
     def notes(self) -> list[str]:
@@ -159,38 +199,41 @@ class Header:
             for role, places in self.matches.items()
             if column_key(self.cells[places[0]]) != role
         ]
-        used = {place for template in self.given.values() for place, _ in template.fields}
-        used.update(places[0] for places in self.matches.values())
-        # An unknown name for the group would otherwise lose the groups without a word.
+        used = {place for template in self.roles().values() for place, _ in template.fields}
         unused = [
             c for at, c in enumerate(self.cells) if c and at not in used and not is_derived(c)
         ]
-        return notes + [f"Columns that are not used: {', '.join(unused)}."] * bool(unused)
+        # An unknown name for the group would otherwise lose the groups without a word.
+        if unused and self.labelled:
+            notes.append(f"Columns that are not used: {listing(unused, 30)}.")
+        return notes
 
 
-def find_header(rows: Rows, columns: Mapping[str, str]) -> Header | None:
-    """The first row that has every required role or, failing that, the nearest to it."""
+def find_header(rows: Rows, columns: Mapping[str, str], labelled: bool = True) -> Header | None:
+    """Find the first row that has every required role or, failing that, the nearest to it."""
     best = None
-    for number, cells in islice(rows, HEADER_ROWS):
-        headers = [as_header(number, cells, columns, kind) for kind in table_kinds(columns)]
+    for number, cells in possible_headers(rows):
+        if labelled:
+            headers = [as_header(number, cells, columns, kind) for kind in table_kinds(columns)]
+        else:
+            headers = [unlabelled_header(number, cells, columns)]
         if complete := [header for header in headers if header.complete]:
             return complete[0]
         # Many a table of patches has a column "slide", so only annotations show one of slides.
         header = headers[0 if "annotation" in headers[-1].missing else -1]
-        if header.found > (best.found if best else 0):
+        if number == 0 or header.found > (best.found if best else 0):
             best = header
-        if number == 0:  # the names of typed columns, as in Parquet
-            return header
     return best
 
 
 def table_kinds(columns: Mapping[str, str]) -> list[bool]:
-    """Whether the table may be of slides (True) or of patches (False), by the roles named."""
-    roles = [*(PATCH_COLUMNS | SLIDE_COLUMNS), "mask"]
-    for role in columns:
-        if role not in roles:
-            raise UserError(f"--column: {unknown('role', role, roles)}")
-    kinds = [False] * (set(columns) <= set(PATCH_COLUMNS)) + [True] * ("label" not in columns)
+    """Tell from the named roles whether the table may be of patches (False) or slides (True)."""
+    _require_known_roles(columns)
+    kinds = []
+    if set(columns) <= set(PATCH_COLUMNS):
+        kinds.append(False)
+    if "label" not in columns:
+        kinds.append(True)
     if not kinds:
         raise UserError(
             "--column names a label, which is for patches, and a slide or annotation, which is for "
@@ -199,40 +242,72 @@ def table_kinds(columns: Mapping[str, str]) -> list[bool]:
     return kinds
 
 
+def _require_known_roles(columns: Mapping[str, str]) -> None:
+    roles = [*(PATCH_COLUMNS | SLIDE_COLUMNS), "mask"]
+    for role in columns:
+        if role not in roles:
+            raise UserError(f"--column: {unknown('role', role, roles)}")
+
+
 def as_header(number: int, cells: list[str], columns: Mapping[str, str], of_slides: bool) -> Header:
-    known = SLIDE_COLUMNS if of_slides else PATCH_COLUMNS
-    named = {_IN_SLIDE_TABLES.get(r, r) if of_slides else r: v for r, v in columns.items()}
-    keys = [column_key(cell) for cell in cells]
+    """Read a row as the header of a table of labels, or of one of annotated slides."""
+    if not of_slides:
+        return _match_roles(number, cells, columns, PATCH_COLUMNS)
+    named = {_IN_SLIDE_TABLES.get(role, role): value for role, value in columns.items()}
+    return _match_roles(number, cells, named, SLIDE_COLUMNS)
+
+
+def unlabelled_header(number: int, cells: list[str], columns: Mapping[str, str]) -> Header:
+    """Read a row as the header of a table that only has to name files."""
+    _require_known_roles(columns)
+    named = {role: value for role, value in columns.items() if role in FILE_COLUMNS}
+    if "slide" in columns:
+        named.setdefault("path", columns["slide"])
+    header = _match_roles(number, cells, named, FILE_COLUMNS)
+    missing = [role for role in header.missing if role == "path"]
+    return replace(header, missing=missing, labelled=False)
+
+
+def _match_roles(
+    number: int, cells: list[str], named: Mapping[str, str], known: Mapping[str, Sequence[str]]
+) -> Header:
     given, absent = {}, []
     for role, value in named.items():
         if role in OPTIONAL and value.lower() == "none" and value not in cells:
             continue
-        pieces = ["", value, "", ""] if value in cells or "{" not in value else _FIELD.split(value)
-        if len(pieces) == 1 or (value not in cells and re.search("[{}]", "".join(pieces[::3]))):
-            raise UserError(f"--column {role}={value}: put each column's name between {{ and }}.")
-        places = {name: _place(name.strip(), cells, keys) for name in pieces[1::3]}
-        absent += [name for name, place in places.items() if place < 0]
-        if min(places.values()) >= 0:
-            forms = zip(pieces[1::3], pieces[2::3], strict=True)
-            fields = tuple((places[name], form or "") for name, form in forms)
-            given[role] = Template(fields, tuple(pieces[::3]))
+        try:
+            given[role] = Template.parse(value, cells)
+        except KeyError as error:
+            absent.append(error.args[0])
+    keys = ["" if is_derived(cell) else column_key(cell) for cell in cells]
     taken = {template.fields[0][0] for template in given.values() if template.is_column}
-    matches: dict[str, list[int]] = {}
+    matches, rivals = {}, {}
     for role in (role for role in known if role not in named):
-        for line in known[role]:
-            fit = [at for at, key in enumerate(keys) if key in line.split()]
-            fit = [at for at in fit if not is_derived(cells[at])]
-            if free := [at for at in fit if at not in taken or role == "slide"]:
-                matches.setdefault(role, free)
+        # One name can lead both to a slide and to its annotation.
+        free = [at for at in range(len(cells)) if at not in taken or role == "slide"]
+        lines = ([at for at in free if keys[at] in line.split()] for line in known[role])
+        if fits := [places for places in lines if places]:
+            matches[role] = fits[0]
+            later = [at for places in fits[1:] for at in places]
+            rivals[role] = [at for at in later if _is_rival(role, keys[fits[0][0]], keys[at])]
+            if role == "path":
+                taken.update(fits[0])
     missing = [role for role in known if role not in (*matches, *named, *OPTIONAL)]
-    return Header(number, cells, of_slides, given, matches, absent, missing)
+    return Header(number, cells, "slide" in known, given, matches, absent, missing, rivals)
 
 
-def _place(name: str, cells: list[str], keys: list[str]) -> int:
-    """The column of this name or, failing that, the only one spelled much like it; else -1."""
-    if cells.count(name) > 1:
-        return -1
-    if name in cells:
+def _is_rival(role: str, best: str, other: str) -> bool:
+    """Tell whether a column could be meant for a role, though another's name fits it better."""
+    if role == "group":
+        return best in ("group", "groupid") and other in PATIENT_NAMES
+    return role in ("domain", "label") and best != role
+
+
+def _place(name: str, cells: list[str]) -> int:
+    """Find the column of this name or, failing that, the only one that is spelled much like it."""
+    if cells.count(name) == 1:
         return cells.index(name)
-    key = column_key(name)
-    return keys.index(key) if key and keys.count(key) == 1 else -1
+    key, keys = column_key(name), [column_key(cell) for cell in cells]
+    if not key or keys.count(key) != 1:
+        raise KeyError(name)
+    return keys.index(key)

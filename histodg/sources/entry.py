@@ -1,9 +1,17 @@
 """One line of a dataset's listing, and messages about many of them."""
 
+import re
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-LISTED = 50
+LISTED = 10
+"""The most lines that a message lists one by one."""
+EXAMPLES = 3
+"""The lines that stand for each kind of problem in a longer list."""
+
+_PARTICULARS = re.compile(r"""'[^']*'|"[^"]*"|\S*[\d/.]\S*""")
+"""Quoted values, numbers and file names, in which problems of one kind differ."""
 
 
 @dataclass(slots=True)
@@ -43,7 +51,31 @@ class Entry:
         return f"row {self.row}, {place}" if self.row else place
 
 
+def indented(lines: Sequence[str], most: int = LISTED) -> str:
+    """Lay out the first lines of a list, to go between a message's cause and its remedy."""
+    shown = list(lines[:most])
+    if len(lines) > most:
+        shown.append(f"and {len(lines) - most:,} more")
+    return "".join(f"\n  {line}" for line in shown) + "\n"
+
+
 def bullets(lines: Sequence[str], most: int = LISTED) -> str:
-    """Indented lines, to go between a message's cause and its remedy."""
-    more = [f"and {len(lines) - most:,} more"] if len(lines) > most else []
-    return "".join(f"\n  {line}" for line in [*lines[:most], *more]) + "\n"
+    """Lay out problems of the form "where: why". Past `most`, a few stand for each kind.
+
+    A long run of one problem would otherwise hide the others.
+    """
+    if len(lines) <= most:
+        return indented(lines, most)
+    by_kind = defaultdict(list)
+    for line in lines:
+        by_kind[_PARTICULARS.sub("", line.partition(": ")[2])].append(line)
+    kinds = list(by_kind.values())
+    each = max(1, min(EXAMPLES, most // len(kinds)))
+    shown = []
+    for alike in kinds[:most]:
+        shown += alike[:each]
+        if len(alike) > each:
+            shown.append(f"and {len(alike) - each:,} more of this kind")
+    if others := sum(map(len, kinds[most:])):
+        shown.append(f"and {others:,} more")
+    return indented(shown, len(shown))

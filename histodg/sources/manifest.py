@@ -8,30 +8,39 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from histodg._util.progress import counted, say
+from histodg._util.wording import listing
 from histodg.errors import UserError
 from histodg.sources import limits
-from histodg.sources.bags.tables import joined, slides_as_paths
-from histodg.sources.column_advice import missing_roles
+from histodg.sources.bags.tables import slides_as_paths
+from histodg.sources.column_advice import missing_roles, settle_roles
 from histodg.sources.columns import Header, Template, find_header
-from histodg.sources.entry import Entry, bullets
+from histodg.sources.entry import Entry, bullets, indented
 from histodg.sources.folders import is_image
-from histodg.sources.labels import LabelMap, is_lone_dash, is_missing
+from histodg.sources.join import JoinOptions, joined
+from histodg.sources.labels import (
+    EXCLUDE,
+    LabelMap,
+    is_lone_dash,
+    is_measurement,
+    is_missing,
+    map_option,
+)
 from histodg.sources.named_files import NamedFiles
-from histodg.sources.names import group_slides_by_patient, tidy
+from histodg.sources.names import class_name, group_slides_by_patient, tidy
 from histodg.sources.request import Scoring
-from histodg.sources.table import Rows, readings
+from histodg.sources.table import Read, Rows, is_filler, readings, sheet_name, sheet_option
 
 _NEEDED = ("path", "slide", "domain", "label")
-"""In every row. A slide may have no annotation."""
+"""Every row must have these. A slide may have no annotation."""
 _STANDS = "stands for a missing value"
 
 Locate = Callable[[str, str], str]
-"""From a cell and its role to the file's path."""
+"""Finds a file's path from a cell and its role."""
 
 
 @dataclass(frozen=True)
 class Choices:
-    """What the user said of a table."""
+    """What the user said of a table or a folder."""
 
     columns: Mapping[str, str] = field(default_factory=dict)
     files: Sequence[Path] = ()
@@ -40,6 +49,18 @@ class Choices:
     """The start of the command that a message suggests."""
     join: Path | None = None
     scoring: Scoring | None = None
+    sheet: str | None = None
+    join_sheet: str | None = None
+    join_on: Sequence[str] = ()
+    skip_unmatched: bool = False
+    group_pattern: str | None = None
+    positive: str | None = None
+    left_out: dict[str, str] = field(default_factory=dict)
+    """The readers add each row or file that they leave out on purpose, with the reason."""
+
+    @property
+    def labelled(self) -> bool:
+        return getattr(self.scoring, "labelled", True)
 
 
 @dataclass(frozen=True)
@@ -49,91 +70,142 @@ class Manifest:
 
 
 def read_manifest(
-    path: Path, choices: Choices | None = None, ways: Sequence[Callable[[], Rows]] = ()
+    path: Path, choices: Choices | None = None, ways: Sequence[Read] = ()
 ) -> Manifest:
-    """Paths in the entries are relative to the manifest's folder, or absolute.
+    """Read a table. The entries' paths are relative to its folder, or absolute.
 
-    `ways` stand in for the file, where the table is not text or a workbook.
+    `ways` stand in for the file, as for a DataFrame.
     """
     choices = choices or Choices()
-    ways, files = ways or readings(path), NamedFiles(path.parent, choices.files)
-    if other := choices.join:
-        beside = not other.exists() and (path.parent / other).exists()
-        ways = [joined(str(path), ways, path.parent / other if beside else other)]
-    choices = replace(choices, columns=slides_as_paths(ways, choices.columns, files))
+    ways = _with_joined_table(path, ways or readings(path, choices.sheet), choices)
+    files = NamedFiles(path.parent, choices.files)
+    if choices.labelled:
+        choices = replace(choices, columns=slides_as_paths(ways, choices.columns, files))
     header, read = choose_header(str(path), ways, choices)
+    if len(ways) > 1 and sheet_name(read):
+        say(f"note: Read the sheet {sheet_name(read)!r}.")
     for note in header.notes():
         say(f"note: {note}")
-    labels = LabelMap(() if header.of_slides else choices.map)
+    labels = LabelMap(() if header.of_slides else choices.map, choices.left_out)
     entries = read_entries(str(path), header, read(), labels, files.locate)
     finish(str(path), entries, header, labels)
     return Manifest(entries, header.of_slides)
 
 
-def choose_header(
-    title: str, ways: Sequence[Callable[[], Rows]], choices: Choices
-) -> tuple[Header, Callable[[], Rows]]:
-    found = [(find_header(read(), choices.columns), read) for read in ways]
+def _with_joined_table(path: Path, ways: Sequence[Read], choices: Choices) -> Sequence[Read]:
+    other = choices.join
+    if other is None:
+        if choices.join_on or choices.join_sheet or choices.skip_unmatched:
+            raise UserError("--join-on, --join-sheet and --skip-unmatched need --join TABLE.")
+        return ways
+    if not other.exists() and (path.parent / other).exists():
+        other = path.parent / other
+    options = JoinOptions(
+        on=choices.join_on,
+        columns=choices.columns,
+        group_pattern=choices.group_pattern,
+        skip_unmatched=choices.skip_unmatched,
+        labelled=choices.labelled,
+    )
+    second = other, readings(other, choices.join_sheet)
+    return [joined((path, ways), second, options, choices.left_out)]
+
+
+def choose_header(title: str, ways: Sequence[Read], choices: Choices) -> tuple[Header, Read]:
+    """Find the one reading that has every role, and its header with one column for each."""
+    found = [(find_header(read(), choices.columns, choices.labelled), read) for read in ways]
     if choices.scoring and not any(header and header.complete for header, _ in found):
         found = [(h and h.with_domain(choices.scoring.domain), read) for h, read in found]
     complete = [(header, read) for header, read in found if header and header.complete]
     if not complete:
-        raise missing_roles(title, found, choices.columns, choices.command)
-    # A header of one column reads the same with every delimiter.
-    if len(complete) > 1 and any(len(header.cells) > 1 for header, _ in complete):
-        raise UserError(f"{title} has {len(complete)} sheets that are manifests. Keep only one.")
-    complete[0][0].roles(title)
-    return complete[0]
+        raise missing_roles(title, found, choices.columns, choices.command, choices.labelled)
+    if len(complete) > 1 and sheet_name(complete[0][1]):
+        lines = [f"{sheet_option(read)}  ({listing(h.cells, 8)})" for h, read in complete]
+        raise UserError(
+            f"{title} has {len(complete)} sheets that could be meant. Choose one:"
+            + indented(lines).rstrip()
+        )
+    # A wrong delimiter leaves the whole header in one cell.
+    header, read = max(complete, key=lambda pair: len(pair[0].cells))
+    if choices.scoring and not header.labelled:
+        header = replace(header, default_domain=choices.scoring.domain)
+    return settle_roles(title, header, read), read
+
+
+class _NoLabel(ValueError):
+    """A row's label is empty or a stand-in, so that `--map` could leave the row out."""
+
+    def __init__(self, problem: str, label: str) -> None:
+        super().__init__(problem)
+        self.label = label
 
 
 def read_entries(
     title: str, header: Header, rows: Rows, labels: LabelMap, locate: Locate
 ) -> list[Entry]:
-    roles = header.roles(title)
-    entries, problems = [], []
+    """Make an entry of each row that `--map` keeps, or refuse all the bad rows at once."""
+    roles = header.roles()
+    entries, problems, stand_ins = [], [], []
     for number, cells in rows:
-        if number <= header.row or cells == header.cells or _is_blank_or_comment(cells):
+        if number <= header.row or cells == header.cells or is_filler(cells):
             continue
         try:
-            if values := _values(cells, roles, len(header.cells), labels):
-                entries.append(_entry(number, values, locate))
+            values = _values(cells, roles, header)
+            label = labels(values.get("label", ""), f"{title}, row {number}")
+            if label is None:
+                continue
+            if "label" in values:
+                values["label"] = label
+            _require_present(values, cells, labels)
+            entries.append(_entry(number, values, locate))
         except ValueError as problem:
             problems.append(f"row {number}: {problem}")
+            if isinstance(problem, _NoLabel):
+                stand_ins.append(problem.label)
     if problems:
-        raise _unusable(title, problems)
+        raise _unusable(title, problems, stand_ins)
     return entries
 
 
 def finish(title: str, entries: list[Entry], header: Header, labels: LabelMap) -> None:
-    """What can be told only from all the rows."""
+    """Check what only all the rows together can show, and group slides by their patients."""
     if not labels.uses:
         raise UserError(f"{title} has a header and no rows. Add a row for each file.")
-    labels.report("patch" if all(e.column or is_image(e.path) for e in entries[:1]) else "row")
     names = list({entry.label for entry in entries})
+    if template := header.roles().get("label"):
+        _require_classes(title, header.cells[template.fields[0][0]], names)
+    labels.report("patch" if all(e.column or is_image(e.path) for e in entries[:1]) else "row")
     if dashes := [entry for entry in entries if is_lone_dash(entry.label, names)]:
-        raise _unusable(title, [f"{e.where}: the label '-' {_STANDS}" for e in dashes])
+        raise _unusable(title, [f"{e.where}: the label '-' {_STANDS}" for e in dashes], ["-"])
     if header.groups_are_slides:
         group_slides_by_patient(entries)
 
 
-def _unusable(title: str, problems: list[str]) -> UserError:
-    unlabelled = any("the label" in problem or "no label" in problem for problem in problems)
+def _require_classes(title: str, column: str, labels: Sequence[str]) -> None:
+    values = sorted(set(map(class_name, labels)))
+    if is_measurement(column, values):
+        raise UserError(
+            f"{title}: {column} holds {len(values):,} different numbers ({listing(values, 4)}), "
+            "so it is a measurement or an id, and not a class. histodg predicts classes only. "
+            "Name a column of classes with --column label=COLUMN, or add one that puts these "
+            "numbers into a few ranges. If they are codes, name them with --map CODE=CLASS."
+        )
+
+
+def _unusable(title: str, problems: list[str], stand_ins: Sequence[str]) -> UserError:
+    remedy = "Mend or delete them."
+    if stand_ins:
+        options = " ".join(map_option(label, EXCLUDE) for label in dict.fromkeys(stand_ins))
+        remedy += f" To leave out the rows without a label, add:\n  {options}"
     return UserError(
-        f"{title} has {counted(len(problems), 'row')} that cannot be used:{bullets(problems)}"
-        "Mend or delete them."
-        + " --map '?=exclude' leaves out the label ?, and --map =exclude empty ones."
-        * unlabelled
+        f"{title} has {counted(len(problems), 'row')} that cannot be used:"
+        f"{bullets(problems)}{remedy}"
     )
 
 
-def _is_blank_or_comment(cells: list[str]) -> bool:
-    return not any(cells) or (cells[0].startswith(("# ", "```")) and not any(cells[1:]))
-
-
-def _values(
-    cells: list[str], roles: dict[str, Template], width: int, labels: LabelMap
-) -> dict[str, str]:
-    """Each role's value in a row, or nothing if `--map` leaves the row out."""
+def _values(cells: list[str], roles: dict[str, Template], header: Header) -> dict[str, str]:
+    """Return each role's value in a row."""
+    width = len(header.cells)
     if any(cells[width:]):
         raise ValueError(
             f"{len(cells)} cells under a header of {width}; quote a value that holds the delimiter"
@@ -144,22 +216,25 @@ def _values(
         raise ValueError("a cell holds a line break; is a quote left open?")
     if odd := [value for value in values.values() if "\0" in value or "\x1b" in value]:
         raise ValueError(f"{odd[0]!r} holds a control character")
-    if (label := labels(values.get("label", ""))) is None:
-        return {}
-    if "label" in values:
-        values["label"] = label
-    if empty := [role for role in _NEEDED if values.get(role) == ""]:
-        raise ValueError(f"no {' or '.join(empty)} in {', '.join(filter(None, cells))[:200]!r}")
-    for role in ("label", "domain"):
-        if role in values and is_missing(values[role], role):
-            raise ValueError(f"the {role} {values[role]!r} {_STANDS}")
+    if header.default_domain and is_missing(values.get("domain", ""), "domain"):
+        values["domain"] = header.default_domain
     return values
+
+
+def _require_present(values: dict[str, str], cells: list[str], labels: LabelMap) -> None:
+    if empty := [role for role in _NEEDED if values.get(role) == ""]:
+        problem = f"no {' or '.join(empty)} in {', '.join(filter(None, cells))[:200]!r}"
+        raise _NoLabel(problem, "") if "label" in empty else ValueError(problem)
+    if "label" in values and labels.is_missing(values["label"]):
+        raise _NoLabel(f"the label {values['label']!r} {_STANDS}", values["label"])
+    if is_missing(values["domain"], "domain"):
+        raise ValueError(f"the domain {values['domain']!r} {_STANDS}")
 
 
 def _entry(row: int, values: dict[str, str], locate: Locate) -> Entry:
     group, annotation = tidy(values.get("group", "")), values.get("annotation", "")
     role = "path" if "path" in values else "slide"
-    return Entry(
+    entry = Entry(
         path=locate(values[role], role),
         domain=sys.intern(values["domain"]),
         label=sys.intern(values.get("label", "")),
@@ -168,6 +243,9 @@ def _entry(row: int, values: dict[str, str], locate: Locate) -> Entry:
         row=row,
         annotation=locate(annotation, "annotation") if annotation else "",
     )
+    if entry.annotation == entry.path and is_image(entry.path):
+        raise ValueError(f"the annotation {annotation!r} leads to the slide itself")
+    return entry
 
 
 def _mpp(cell: str) -> float | None:

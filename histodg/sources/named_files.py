@@ -5,11 +5,11 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import partial
+from dataclasses import dataclass
+from functools import cached_property, partial
 from itertools import product
 from pathlib import Path
 
-from histodg._util.progress import say
 from histodg.errors import UserError
 from histodg.sources.bags.feature_files import SUFFIXES as FEATURE_SUFFIXES
 from histodg.sources.bags.feature_files import is_feature_file
@@ -17,10 +17,11 @@ from histodg.sources.bags.namesakes import Namesakes, features_among, one_format
 from histodg.sources.bags.slide_names import (
     SLIDE_SUFFIXES,
     TIFF_SUFFIXES,
-    is_tiff,
+    is_slide_file,
     may_be_whole_slide,
     without_suffix,
 )
+from histodg.sources.columns import column_option
 from histodg.sources.folders import is_image, walk
 
 _ANNOTATIONS = (".xml", ".json", ".geojson", ".gz", ".zip", ".ndpa", ".annotations")
@@ -28,8 +29,34 @@ _NUMBER_MARKS = re.compile(r"(?<=\d)(?:[.,]0(?!\d)|[.,'\s](?=\d{3}(?!\d)))")
 """What a spreadsheet adds to a whole number that is part of a name: 12.0, or 12,345."""
 
 
+@dataclass
+class _Matches:
+    """The files that a name can mean, narrowed by the `depth` folders above it that a table gives.
+
+    Each answer is kept, since thousands of slides may each have a tile of this name.
+    """
+
+    paths: list[str]
+    depth: int = 0
+
+    @cached_property
+    def by_next_folder(self) -> dict[str, "_Matches"]:
+        inside = defaultdict(list)
+        for path in self.paths:
+            inside[_folded(path).split("/")[-self.depth - 2 :][0]].append(path)
+        return {folder: _Matches(paths, self.depth + 1) for folder, paths in inside.items()}
+
+    @cached_property
+    def folders(self) -> set[str]:
+        return {folder for path in self.paths for folder in _folded(path).split("/")}
+
+    @cached_property
+    def distinct(self) -> list[str]:
+        return one_format(self.paths)
+
+
 class NamedFiles:
-    """Paths are relative to the table's folder, or absolute."""
+    """Finds the files that a table names. Paths are relative to the table's folder, or absolute."""
 
     def __init__(self, folder: Path, searched: Sequence[Path] = ()) -> None:
         self.folder = str(folder)
@@ -43,28 +70,31 @@ class NamedFiles:
         self.feature_folders: set[str] = set()
         """The names of the folders that have feature files somewhere below them."""
         self.namesakes = Namesakes(folder)
-        self.told_of_namesakes = False
-        tops = {_top(folder, place) for place in searched}
+        self._recurring: dict[tuple[str, str], _Matches] = {}
+        tops, home = {_top(folder, place) for place in searched}, folder.resolve()
         for top in sorted(top for top in tops if not tops & set(top.parents)):
-            inside = top.is_relative_to(folder.resolve())
-            prefix = f"{top.relative_to(folder.resolve()) if inside else top}/".removeprefix("./")
-            self.prefixes.append(prefix)
-            parents = set()
-            for path in walk(top, prefix):
-                parent, _, name = path.rpartition("/")
-                self.by_name[name := _folded(name)].append(path)
-                self.by_stem[
-                    name.removesuffix(".gz").rpartition(".")[0].removesuffix(".ome")
-                ].append(path)
-                if may_be_whole_slide(name):
-                    self.by_slide[without_suffix(name)].append(path)
-                if is_feature_file(name):
-                    self.feature_folders.update(_folded(parent).split("/"))
-                parents.add(parent)
-            for parent in sorted(parents):
-                self.folders[_folded(parent.rpartition("/")[2])].append(parent)
+            prefix = f"{top.relative_to(home) if top.is_relative_to(home) else top}/"
+            self._index(top, prefix.removeprefix("./"))
+
+    def _index(self, top: Path, prefix: str) -> None:
+        self.prefixes.append(prefix)
+        parents = set()
+        for path in walk(top, prefix):
+            parent, _, name = path.rpartition("/")
+            name = _folded(name)
+            stem = name.removesuffix(".gz").rpartition(".")[0].removesuffix(".ome")
+            self.by_name[name].append(path)
+            self.by_stem[stem].append(path)
+            if may_be_whole_slide(name):
+                self.by_slide[without_suffix(name)].append(path)
+            if is_feature_file(name):
+                self.feature_folders.update(_folded(parent).split("/"))
+            parents.add(parent)
+        for parent in sorted(parents):
+            self.folders[_folded(parent.rpartition("/")[2])].append(parent)
 
     def locate(self, typed: str, role: str) -> str:
+        """Return the path that a cell means. Raise ValueError if it could mean several."""
         path = _normalized(typed)
         find = partial(self._search if self.prefixes else self._beside, role=role)
         if found := find(path) or find(_NUMBER_MARKS.sub("", path)):
@@ -73,55 +103,56 @@ class NamedFiles:
         return self.prefixes[0] + path.rpartition("/")[2] if self.prefixes else path
 
     def knows(self, typed: str, wanted: Callable[[str], bool]) -> bool:
-        """Whether a cell is, or leads to, a wanted path. Unlike `locate`, it decides nothing."""
+        """Tell whether a cell is, or leads to, a wanted path. Unlike `locate`, it claims none."""
         path = _normalized(typed)
-        near = self._named(_folded(path).rpartition("/")[2], "path")
+        near = self._matches(_folded(path).rpartition("/")[2], "path").paths
         return any(map(wanted, [path, self._beside(path, "path") or "", *near]))
 
-    def _named(self, name: str, role: str) -> list[str]:
-        exact = self.by_name.get(name, [])
-        stems = [other for other in self.by_stem.get(name, ()) if _suits(other, role)]
-        if role != "path":
-            return exact or stems or self.folders.get(name, []) * (role == "slide")
-        whole = self.by_slide.get(without_suffix(name), [])
-        features = features_among(whole)
-        exact = [path for path in exact if path in features or not is_feature_file(path)]
-        return exact or self.namesakes.meant(stems, whole) or self.folders.get(name, [])
+    def _matches(self, name: str, role: str) -> _Matches:
+        if (name, role) in self._recurring:
+            return self._recurring[name, role]
+        matches = _Matches(self._named(name, role))
+        if len(matches.paths) > 1:
+            self._recurring[name, role] = matches
+        return matches
 
-    def _tell_of_namesakes(self, name: str, taken: str) -> None:
-        """Once, if a name without a suffix could as well mean a picture as a slide."""
-        if self.told_of_namesakes or name in self.by_name:
-            return
-        others = [*self.by_stem.get(name, ()), *self.by_slide.get(name, ())]
-        others = [p for p in others if (may_be_whole_slide if is_image(taken) else is_image)(p)]
-        if others := [path for path in others if not (is_image(taken) and is_tiff(path))]:
-            self.told_of_namesakes = True
-            say(
-                f"{'warning' if is_image(taken) else 'note'}: Took {taken}, and not {others[0]} of "
-                "the same name. For files of that kind, narrow --files or add their suffix, as in "
-                f"--column 'path={{COLUMN}}{Path(others[0]).suffix}'."
-            )
+    def _named(self, name: str, role: str) -> list[str]:
+        """Return the files of this name or, if it has no suffix, those that suit the role."""
+        exact, stems = self.by_name.get(name, []), self.by_stem.get(name, [])
+        images = list(filter(is_image, stems))
+        if role == "annotation":
+            # An image can be a mask.
+            return exact or list(filter(_is_outlines, stems)) or images
+        # A DICOM slide is a folder.
+        folders = self.folders.get(name, [])
+        if role == "slide":
+            others = [path for path in stems if not _is_outlines(path)]
+            return exact or list(filter(is_slide_file, stems)) or others or folders
+        whole = self.by_slide.get(without_suffix(name), [])
+        features = set(features_among(whole))
+        exact = [path for path in exact if path in features or not is_feature_file(path)]
+        return exact or self.namesakes.meant(images, whole) or folders
 
     def _search(self, path: str, role: str) -> str | None:
         *above, name = _folded(path).split("/")
-        found = self._named(name, role)
-        if not found:
+        matches = self._matches(name, role)
+        if not matches.paths:
             return None
         # Folders that the table gives can tell two files of one name apart.
-        for depth, folder in enumerate(reversed(above), 2):
-            closer = [one for one in found if _folded(one).split("/")[-depth:][0] == folder]
-            if not closer:
-                # Where the named folder lacks the slide, another encoder's must not stand in.
-                elsewhere = all(folder not in _folded(one).split("/") for one in found)
-                if elsewhere and folder in self.feature_folders and is_feature_file(found[0]):
-                    return None
-                break
-            found = closer
-        found = one_format(found)
+        for folder in reversed(above):
+            if folder in matches.by_next_folder:
+                matches = matches.by_next_folder[folder]
+                continue
+            # Where the named folder lacks the slide, another encoder's must not stand in.
+            elsewhere = folder in self.feature_folders and folder not in matches.folders
+            if elsewhere and is_feature_file(matches.paths[0]):
+                return None
+            break
+        found = matches.distinct
         if len(found) > 1:
             raise ValueError(
-                f"{path} is there {len(found)} times, as {' and '.join(found[:3])}; put its folder "
-                f"or suffix into --column {role}=..., or narrow --files"
+                f"{path} is there {len(found)} times, as {' and '.join(found[:3])}; "
+                f"{_how_to_choose(found[:3], role)}, or narrow --files"
             )
         other = self.claims.setdefault(found[0], path) if above else path
         if _folded(other).split("/")[:-1] != above:
@@ -129,8 +160,6 @@ class NamedFiles:
                 f"{path} and {other} both lead to {found[0]}, the only file of that name; restore "
                 "the other one"
             )
-        if role == "path":
-            self._tell_of_namesakes(name, found[0])
         return found[0]
 
     def _is_file(self, path: str) -> bool:
@@ -138,7 +167,7 @@ class NamedFiles:
         return os.path.isfile(Path(self.folder, path))  # noqa: PTH113
 
     def _beside(self, path: str, role: str) -> str | None:
-        """The path as it is spelled here: macOS decomposes accents, and Windows ignores case."""
+        """Return the path as it is spelled here. macOS splits accents, and Windows ignores case."""
         if role == "path" and not is_image(path) and not self._is_file(path):
             of_slides = () if is_feature_file(path) else (*SLIDE_SUFFIXES, *TIFF_SUFFIXES)
             for end, start in product(
@@ -171,8 +200,12 @@ def _folded(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
 
 
-def _suits(path: str, role: str) -> bool:
-    """Whether a file can be what a name without a suffix means."""
-    if role == "path":
-        return is_image(path)
-    return path.lower().endswith(_ANNOTATIONS) == (role == "annotation")
+def _is_outlines(path: str) -> bool:
+    return path.lower().endswith(_ANNOTATIONS)
+
+
+def _how_to_choose(paths: Sequence[str], role: str) -> str:
+    suffixes = dict.fromkeys(Path(path).suffix for path in paths)
+    if len(suffixes) == 1:
+        return f"put its folder into --column {role}=..."
+    return "choose with " + " or ".join(column_option(role, "{COLUMN}" + end) for end in suffixes)

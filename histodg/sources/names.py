@@ -20,6 +20,11 @@ _SPLIT = re.compile(
     r"(?:(?:id|ood|internal|external)_?)?(train|test|val|dev|eval|holdout|tune|tuning)"
     r"(?:ing|id|idate|idation|uation)?(?:_?(?:set|data|split))?"
 )
+_GRADE = r"(?:[ivx]{1,4}[abc]?)"
+_SEPARATOR = re.compile(
+    rf"(?P<range>(?<![^\W_])(?:stage|grade|g)?{_GRADE}(?:_{_GRADE})+(?![^\W_])|^[a-z]_[a-z]$)"
+    r"|(?<!\d)_|_(?!\d)"
+)
 _TCGA_CASE = re.compile(r"TCGA-[0-9A-Z]{2}-[0-9A-Z]{4}(?![0-9A-Z])", re.IGNORECASE)
 _CAMELYON17_PATIENT = re.compile(r"patient_(\d{3})_node_\d", re.IGNORECASE)
 # Without coordinates after it, tumor_001 is more likely a patch's number than a slide's.
@@ -50,8 +55,11 @@ def class_name(label: str) -> str:
 
 
 def squashed(name: str) -> str:
-    """What is left of a name without case and spacing. 1_2 stays apart from 12."""
-    return re.sub(r"(?<!\d)_|_(?!\d)", "", class_name(name))
+    """Return a name without its case and spacing, for comparing spellings.
+
+    A range keeps its separator, so that 1-2 is not 12, I-II not III, and A-B not AB.
+    """
+    return _SEPARATOR.sub(lambda found: found["range"] or "", class_name(name))
 
 
 def class_names(labels: Iterable[str]) -> dict[str, str]:
@@ -147,7 +155,12 @@ def patients_of_slides(entries: Iterable[Entry]) -> dict[str, str]:
 
 
 def group_slides_by_patient(entries: Sequence[Entry]) -> None:
-    if patients := patients_of_slides(entries):
+    """Join the slides of a patient, who could otherwise be on both sides of a split."""
+    _regroup(entries, patients_of_slides(entries))
+
+
+def _regroup(entries: Sequence[Entry], patients: dict[str, str]) -> None:
+    if patients:
         slide, patient = min(patients.items())
         say(f"note: Grouped slides by the patient that their names show, as {slide} in {patient}.")
         for entry in entries:
@@ -176,22 +189,27 @@ def assign_groups(entries: Sequence[Entry], pattern: str | None) -> None:
     unify_groups(entries)
     if merged := before - {entry.group for entry in entries}:
         say(f"note: Merged groups that differ only in case or spacing, such as {min(merged)}.")
-    for slide, patient in sorted(patients_of_slides(entries).items())[:1]:
-        say(
-            f"warning: {slide} and other groups are slides of one patient, {patient}, who can so "
-            "be on both sides of a split. Give the patient as the group, or --column group=none."
-        )
+    # Any file may be called tumor_001_0_0.png, so such a name does not overrule a given group.
+    patients = patients_of_slides(entries)
+    _regroup(entries, {g: p for g, p in patients.items() if p.startswith(("TCGA-", "patient_"))})
 
 
-def _groups_from_pattern(entries: Sequence[Entry], pattern: str) -> None:
+def group_by_pattern(path: str, pattern: str) -> str:
+    """Return the group that `--group-pattern` finds in a file's name, or ""."""
     try:
         expression = re.compile(tidy(pattern))
     except re.error as error:
         raise UserError(f"--group-pattern is not a regular expression: {error}.") from None
+    found = expression.search(tidy(path.rpartition("/")[2]))
+    if found is None:
+        return ""
+    return found[1 if expression.groups else 0] or ""
+
+
+def _groups_from_pattern(entries: Sequence[Entry], pattern: str) -> None:
     unmatched = []
     for entry in entries:
-        found = expression.search(tidy(entry.name.rpartition("/")[2]))
-        entry.group = sys.intern((found and found[1 if expression.groups else 0]) or "")
+        entry.group = sys.intern(group_by_pattern(entry.name, pattern))
         if not entry.group:
             unmatched.append(entry.where)
     if unmatched:

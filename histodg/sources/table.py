@@ -5,14 +5,17 @@ import io
 import json
 import math
 import re
+import shlex
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from datetime import datetime, time
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from histodg.errors import UserError
+from histodg.errors import UserError, unknown
 from histodg.sources import limits
 from histodg.sources.images import Unreadable, read_file
 
@@ -21,19 +24,54 @@ if TYPE_CHECKING:
 
 Rows = Iterator[tuple[int, list[str]]]
 """Each row's number, and its cells as text. Row 0 has the names of typed columns."""
+Read = Callable[[], Rows]
+
+HEADER_ROWS = 50
+"""How far down a table's header may lie, below titles and comments."""
 
 _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
 _PADDING = " \t\r\n\xa0\u202f\u200b\ufeff\x1a"
 
 
-def readings(path: Path) -> list[Callable[[], Rows]]:
-    """Each way to read the file: one a sheet, or one a delimiter. The header decides among them."""
+@dataclass(frozen=True)
+class Sheet:
+    """Reads one sheet of a workbook."""
+
+    name: str
+    read: Read
+
+    def __call__(self) -> Rows:
+        return self.read()
+
+
+def sheet_name(read: Read) -> str:
+    return read.name if isinstance(read, Sheet) else ""
+
+
+def sheet_option(read: Read) -> str:
+    return f"--sheet {shlex.quote(sheet_name(read))}"
+
+
+def readings(path: Path, sheet: str | None = None) -> list[Read]:
+    """Return each way to read a file: one a sheet, or one a delimiter. Its header decides."""
+    ways = _readings(path, sheet)
+    if sheet is not None and not any(map(sheet_name, ways)):
+        raise UserError(f"{path} is no workbook, so it has no sheet {sheet!r}. Leave that out.")
+    return ways
+
+
+def _readings(path: Path, sheet: str | None) -> list[Read]:
+    if _is_parquet(path):
+        from histodg.sources.bundles import parquet  # pyarrow is slow to import
+
+        return [partial(parquet.rows, path)]
     try:
         content = read_file(path, limits.MANIFEST_BYTES)
     except Unreadable as reason:
-        raise UserError(f"Cannot read the manifest {path}: {reason}.") from None
+        raise UserError(f"Cannot read the table {path}: {reason}.") from None
     if content.startswith(b"PK\x03\x04"):
-        return [partial(_sheet_rows, path, sheet) for sheet in _sheets(path, content)]
+        sheets = _chosen_sheets(path, _sheets(path, content), sheet)
+        return [Sheet(one.title, partial(_sheet_rows, path, one)) for one in sheets]
     if content.startswith(b"\xd0\xcf\x11\xe0"):
         raise UserError(f"{path} is an old or encrypted Excel file. Save it as .xlsx or CSV.")
     text = decode_text(content)
@@ -42,8 +80,35 @@ def readings(path: Path) -> list[Callable[[], Rows]]:
     return [partial(_text_rows, path, text, delimiter) for delimiter in ",;\t|"]
 
 
+def _is_parquet(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(4) == b"PAR1"
+
+
+def possible_headers(rows: Rows) -> list[tuple[int, list[str]]]:
+    """Return the rows that may be the header, in the order in which to try them.
+
+    Lines that start with # come last: cBioPortal describes its columns in them, above their names.
+    """
+    top = [(number, cells) for number, cells in islice(rows, HEADER_ROWS) if any(cells)]
+    if top and top[0][0] == 0:
+        return top[:1]
+    return sorted(top, key=lambda row: is_comment(row[1]))
+
+
+def is_comment(cells: Sequence[str]) -> bool:
+    return cells[0].startswith("#") and cells[0] != "#"
+
+
+def is_filler(cells: Sequence[str]) -> bool:
+    """Tell whether a row below the header is blank, a remark, or the end of a pasted block."""
+    return not any(cells) or (cells[0].startswith(("# ", "```")) and not any(cells[1:]))
+
+
 def frame_rows(frame: "pd.DataFrame") -> Rows:
-    """Its rows count from 1. An index that has a name is a column too."""
+    """Read a DataFrame, whose rows count from 1. An index that has a name is a column too."""
     if any(name is not None and name not in frame for name in frame.index.names):
         frame = frame.reset_index(allow_duplicates=True)
     yield 0, [typed_cell(name) for name in frame.columns]
@@ -53,7 +118,7 @@ def frame_rows(frame: "pd.DataFrame") -> Rows:
 
 
 def typed_cell(value: object) -> str:
-    """A value as a CSV would hold it. A gap turns a column of whole numbers into floats."""
+    """Spell a value as a CSV would hold it. A gap turns a column of whole numbers into floats."""
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return ""
     if isinstance(value, float) and value.is_integer():
@@ -63,7 +128,7 @@ def typed_cell(value: object) -> str:
 
 
 def whole_numbers(path: Path, columns: Sequence[str]) -> Iterator[tuple[int, list[int]]]:
-    """Each row's number and the named columns' values, of a published table."""
+    """Yield each row's number and the named columns' values, from a published table."""
     for read in readings(path):
         rows = ((number, cells) for number, cells in read() if any(cells))
         header = [cell.lower() for cell in next(rows, (0, []))[1]]
@@ -126,7 +191,17 @@ def _sheets(path: Path, content: bytes) -> list[Any]:
             f"{path} is not a readable .xlsx workbook. If it is an archive of patches, unpack it; "
             "otherwise save it as CSV."
         ) from None
-    return [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
+    return list(book.worksheets)
+
+
+def _chosen_sheets(path: Path, sheets: list[Any], name: str | None) -> list[Any]:
+    if name is None:
+        chosen = [sheet for sheet in sheets if sheet.sheet_state == "visible"]
+    else:
+        chosen = [sheet for sheet in sheets if sheet.title.casefold() == name.casefold()]
+    if not chosen:
+        raise UserError(f"{path}: {unknown('sheet', name or '', [s.title for s in sheets])}")
+    return chosen
 
 
 def _sheet_rows(path: Path, sheet: Any) -> Rows:
@@ -141,7 +216,7 @@ def _sheet_rows(path: Path, sheet: Any) -> Rows:
 
 
 def _sheet_cell(cell: Any) -> str:
-    """The cell as Excel shows it."""
+    """Spell a cell as Excel shows it."""
     value = cell.value
     if value is None:
         return ""

@@ -3,10 +3,10 @@
 import shlex
 
 import numpy as np
-import pandas as pd
 import pytest
-from feature_writers import features, write_clam, write_npy, write_stamp, write_trident
+from feature_writers import features, write_clam, write_npy, write_trident
 from PIL import Image
+from small import use_tiny
 from source_helpers import add, pack, refusal, stained, write_table
 from test_source_slides import write_slide
 
@@ -121,29 +121,6 @@ def test_a_slide_has_one_key_and_place_under_every_encoder_and_format(table, cla
     assert first.equals(second)
 
 
-@pytest.mark.slow
-def test_stamps_two_tables_are_joined_either_way(workspace, tmp_path, capsys):
-    for name, values in BAGS.items():
-        write_stamp(tmp_path / "ctranspath" / f"{name}.h5", values)
-    expected = add("tidy", tidy_table(tmp_path, "ctranspath/{}.h5"))
-    rows = [[name[:12], f"{name}.h5"] for name in [*BAGS, "TCGA-CC-0001-01Z"]]
-    slides = write_table(tmp_path / "slide.csv", rows, ["PATIENT", "FILENAME"], delimiter=";")
-    patients = {name[:12].lower(): (site, label) for name, site, label in SLIDES}
-    frame = pd.DataFrame(
-        [(p, *rest) for p, rest in patients.items()], columns=["Patient", "SITE", "MSI"]
-    )
-    frame.to_excel(clini := tmp_path / "clini.xlsx", index=False)
-    options = "--files", "ctranspath", "--column", "label=MSI"
-    assert "--join" in refusal("d", slides, *options)
-    assert add("d", slides, "--join", "clini.xlsx", *options).digest == expected.digest
-    assert f"Left out 1 row of {slides} that {clini} lacks: TCGA-CC-0001" in capsys.readouterr().err
-    assert add("e", clini, "--join", slides, *options).counts == expected.counts
-    frame.assign(Patient=range(8)).to_csv(other := tmp_path / "other.csv", index=False)
-    assert "No PATIENT of" in refusal("f", slides, "--join", other, *options)
-    pd.concat([frame, frame[:1].assign(MSI="normal")]).to_csv(other, index=False)
-    assert "2 bags with two labels" in refusal("f", slides, "--join", other, *options)
-
-
 def test_files_of_one_name_are_told_apart_by_their_folders(workspace, tmp_path):
     rows = [[f"s{n}/features.npy", site, label] for n, (_, site, label) in enumerate(SLIDES)]
     for n, (path, _, _) in enumerate(rows):
@@ -256,6 +233,7 @@ def test_inspect_estimates_the_tiles_of_whole_slides(slides, tmp_path, monkeypat
 
 @pytest.mark.slow
 def test_inspect_maps_the_features_of_slides_that_are_embedded(workspace, slides, monkeypatch):
+    use_tiny(workspace.root)
     add("d", slides, "--tile", 128, "--size", 32)
     assert "the colours of its tissue" in inspected("d", monkeypatch)
     settings = load_settings(workspace.params).model_copy(update={"dataset": "d"})

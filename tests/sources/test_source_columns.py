@@ -9,8 +9,11 @@ import pytest
 from source_helpers import HEADER, add, make_patches, refusal, save, stained, write_table
 
 from histodg.errors import UserError
+from histodg.sources import named_files
 from histodg.sources.add import add_dataset
+from histodg.sources.fingerprint import Tiling
 from histodg.sources.manifest import Choices, read_manifest
+from histodg.sources.slides.regions import parse_mapping, resolve_names
 
 COLUMNS = ["path={origin}_{uid:03d}.png", "label=majority", "domain=origin", "group={origin}_{wsi}"]
 NAMED = [word for column in COLUMNS for word in ("--column", column)]
@@ -49,7 +52,7 @@ def test_the_slide_that_patches_were_cut_from_is_not_taken_for_their_path(author
 def test_when_no_file_is_found_a_few_are_listed(workspace, tmp_path):
     rows = [[f"{n}.png", "AB"[n % 2], ["tumor", "normal"][n // 15], ""] for n in range(30)]
     message = refusal("mine", write_table(tmp_path / "m.csv", rows))
-    assert message.count("no such file") == 10 and "--files FOLDER" in message
+    assert message.count("no such file") == 3 and "--files FOLDER" in message
     assert (workspace.local / "sources/mine/unreadable.txt").read_text().count("\n") == 30
 
 
@@ -181,14 +184,13 @@ def test_one_patient_in_two_spellings(workspace, tmp_path, other):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("slide", ["patient_00{}_node_{}", "TCGA-AA-000{}-01Z-00-DX{}"])
-def test_a_slide_column_does_not_hide_the_patient(workspace, tmp_path, capsys, slide):
+def test_a_slide_column_does_not_hide_the_patient(workspace, tmp_path, slide):
     rows = make_patches(tmp_path)
     for number, row in enumerate(rows):
         row[3] = slide.format(number // 4, number % 4)
     table = write_table(tmp_path / "m.csv", rows, [*HEADER[:3], "slide_id"])
     assert add("mine", table).groups == {"NA": 1, "Zürich": 1}
-    assert add("named", table, "--column", "group=slide_id").groups == {"NA": 4, "Zürich": 4}
-    assert "are slides of one patient" in capsys.readouterr().err
+    assert add("named", table, "--column", "group=slide_id").groups == {"NA": 1, "Zürich": 1}
 
 
 def test_a_dataframe_and_parquet_are_manifests(workspace, authors, tmp_path):
@@ -228,3 +230,126 @@ def test_a_missing_file_is_not_replaced_by_its_namesake(tmp_path):
     rows = [[f"{site}/1.png", site, "tumor", ""] for site in ("graz", "leeds")]
     with pytest.raises(UserError, match=r"leeds/1\.png and graz/1\.png both lead to"):
         entries(write_table(tmp_path / "m.csv", rows), files=[tmp_path])
+
+
+def refusal_of(path, *columns, **choices):
+    with pytest.raises(UserError) as caught:
+        entries(path, *columns, **choices)
+    return str(caught.value)
+
+
+def cohort(tmp_path, **columns):
+    """Write a table of 24 patches from two sites, with these further columns."""
+    table = {"path": [f"{n}.png" for n in range(24)], "site": list("ab") * 12, **columns}
+    pd.DataFrame(table).to_csv(tmp_path / "m.csv", index=False)
+    return tmp_path / "m.csv"
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("age", [50, 60, 70, "90+"] * 6),
+        ("OS.time", list(range(24))),
+        ("Alter", list(range(40, 52)) * 2),
+        ("purity", [n / 25 for n in range(24)]),
+    ],
+)
+def test_a_measurement_is_no_class(workspace, tmp_path, name, values):
+    options = "--column", f"label={name}", "--allow-missing-class"
+    message = refusal("mine", cohort(tmp_path, **{name: values}), *options)
+    assert "is a measurement or an id" in message and "--allow" not in message
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [("gleason", [6, 7, 8, 9] * 6), ("y", list(range(12)) * 2), ("age_group", [1, 2, 3] * 8)],
+)
+def test_numbered_classes_are_classes(tmp_path, name, values):
+    found = entries(cohort(tmp_path, **{name: values}), f"label={name}")
+    assert [entry.label for entry in found] == list(map(str, values))
+
+
+@pytest.mark.parametrize("values", [[f"case {n}" for n in range(24)], ["x", "y"] * 12])
+def test_labels_that_do_not_recur_between_domains_are_no_classes(workspace, tmp_path, values):
+    message = refusal("mine", cohort(tmp_path, label=values), "--allow-missing-class")
+    assert "are in only one domain" in message and "--allow" not in message
+
+
+def test_an_outcome_an_age_or_an_id_is_never_advised_as_the_label(tmp_path):
+    columns = {"censorship": [0, 1] * 12, "survival_months": [3, 9] * 12, "age": [50, 60] * 12}
+    columns["type_id"] = [1, 2, 3] * 8
+    message = refusal_of(cohort(tmp_path, **columns))
+    assert "No column holds classes" in message and "--column label=COLUMN" in message
+    message = refusal_of(cohort(tmp_path, **columns, **{"Crohn's type": list("xyz") * 8}))
+    (command,) = (line for line in message.splitlines() if "histodg add" in line)
+    assert shlex.split(command)[-2:] == ["--column", "label=Crohn's type"]
+
+
+@pytest.mark.parametrize("name", ["patient", "Case ID", "Patient No."])
+def test_a_group_of_study_arms_beside_the_patient_is_asked_about(tmp_path, name):
+    patients = [f"P{n // 3}" for n in range(24)]
+    table = cohort(tmp_path, label="x", group=["drug"] * 12 + ["placebo"] * 12, **{name: patients})
+    choices = [line.partition("  (")[0] for line in refusal_of(table).splitlines()[1:3]]
+    assert [shlex.split(line)[1] for line in choices] == ["group=group", f"group={name}"]
+    assert [entry.group for entry in entries(table, f"group={name}")] == patients
+    table = cohort(tmp_path, label="x", group=[f"a{p}" for p in patients], **{name: patients})
+    assert entries(table)[0].group == "aP0"
+
+
+def test_two_columns_that_could_be_the_domain_are_asked_about_if_they_differ(tmp_path):
+    table = cohort(tmp_path, label="x", scanner=list("uvw") * 8)
+    assert "could be in site or in scanner" in refusal_of(table)
+    table = cohort(tmp_path, label="x", scanner=list("uv") * 12, dataset="ours")
+    assert entries(table)[0].domain == "a"
+
+
+def test_many_bad_rows_are_a_few_lines_for_each_kind(tmp_path):
+    rows = [[f"{n}.png", "a", "[Not Available]", ""] for n in range(75)]
+    rows += [["x.png", "", "tumor", ""], ["y.png", "a", "'--", ""], ["z.png", "a", "tumor", ""]]
+    table = write_table(tmp_path / "m.csv", rows)
+    lines = refusal_of(table).splitlines()
+    assert len(lines) <= 9 and "  row 77: no domain in 'x.png, tumor'" in lines
+    assert "  and 73 more of this kind" in lines
+    choices = Choices(map=shlex.split(lines[-1])[1::2])
+    found = read_manifest(write_table(table, rows[:75] + rows[76:]), choices).entries
+    assert [entry.path for entry in found] == ["z.png"] and len(choices.left_out) == 76
+
+
+def test_a_star_maps_every_other_label(tmp_path):
+    table = cohort(tmp_path, label=["dcis", "tumor", "fat", "stroma", "muscle", ""] * 4)
+    found = entries(table, map=["dcis=tumor", "fat=fat", "*=exclude"])
+    assert [entry.label for entry in found] == ["tumor", "tumor", "fat"] * 4
+    assert "4 rows that cannot be used" in refusal_of(table, map=["tumor=tumor", "*=other"])
+    found = entries(table, map=["tumor=tumor", "*=other", "=exclude"])
+    assert [entry.label for entry in found] == ["other", "tumor", "other", "other", "other"] * 4
+
+
+def test_a_star_maps_every_other_annotation():
+    tiling = Tiling(classes=parse_mapping(["Tumor=tumor", "*=other"]))
+    expected = {"tumor": "tumor", "fat": "other", "0": "ignore", "2": "other"}
+    assert resolve_names(["tumor", "fat", "0", "2"], tiling, ["0", "2"]) == expected
+
+
+def test_unknown_is_a_class_only_on_request(tmp_path):
+    table = cohort(tmp_path, label=["tumor", "Unknown"] * 12)
+    assert "--map Unknown=exclude" in refusal_of(table)
+    assert entries(table, map=["unknown=unknown"])[1].label == "unknown"
+
+
+def test_a_mask_is_found_without_its_suffix(tmp_path):
+    for name in ("slides/a.tiff", "masks/a_mask.tiff"):
+        save(tmp_path / name, stained(0))
+    table = write_table(tmp_path / "m.csv", [["a", "x"]], ["id", "site"])
+    (found,) = entries(table, "slide=id", "mask={id}_mask", files=[tmp_path])
+    assert (found.path, found.annotation) == ("slides/a.tiff", "masks/a_mask.tiff")
+    assert "the slide itself" in refusal_of(table, "slide=id", "mask=id", files=[tmp_path])
+
+
+def test_repeated_tile_names_take_work_in_proportion_to_the_rows(tmp_path, monkeypatch):
+    paths = [f"s{n}/0_0.png" for n in range(200)]
+    monkeypatch.setattr(named_files, "walk", lambda *_: paths)
+    folded = []
+    monkeypatch.setattr(named_files, "_folded", lambda name: folded.append(name) or name)
+    table = write_table(tmp_path / "m.csv", [[f"D:/old/{p}", "a", "x", ""] for p in paths])
+    assert [entry.path for entry in entries(table, files=[tmp_path])] == paths
+    assert len(folded) < 10 * len(paths)

@@ -10,7 +10,7 @@ from histodg.config import load_settings
 from histodg.errors import UserError
 from histodg.sources import limits
 from histodg.sources.manifest import read_manifest
-from histodg.sources.names import class_name, positive_class, unify_spelling
+from histodg.sources.names import class_name, class_names, positive_class, unify_spelling
 from histodg.sources.table import decode_text
 
 
@@ -109,7 +109,7 @@ def test_all_bad_rows_are_named_at_once(tmp_path):
         ("path,domain\na,b\n", "row 1: no column for label"),
         ("a.png,x,tumor\n", "no header"),
         ("path,domain,label\n", "no rows"),
-        ("path,site,hospital,label\na,b,c,d\n", "could be in site or in hospital"),
+        ("path,site,hospital,label\na,b,c,d\ne,b,f,d\n", "could be in site or in hospital"),
         ('path,domain,label\n"a.png,x,tumor\nb.png,x,tumor\n', "row 2: a cell holds a line break"),
         ("", "empty file"),
     ],
@@ -134,8 +134,10 @@ def test_mpp_spellings(tmp_path, cell):
 
 
 def test_signs_keep_labels_apart():
-    labels = ["HER2+", "HER2-", "-1", "1", "1 2", "12"]
-    assert len({class_name(label) for label in labels}) == len(labels)
+    labels = ["HER2+", "HER2-", "-1", "1", "1 2", "12", "I-II", "III", "Stage I–II", "stage III"]
+    labels += ["A-B", "AB"]
+    assert len(set(class_names(labels).values())) == len(labels)
+    assert len(set(class_names(["grade II", "GradeII", "grade-ii"]).values())) == 1
     assert class_name("1.0") == "1"
 
 

@@ -15,7 +15,11 @@ from feature_writers import (
 from source_helpers import add, pack, refusal, save, stained, write_table
 from test_source_slides import write_slide
 
+from histodg.errors import UserError
 from histodg.sources import limits
+from histodg.sources.checks import check_slide_names
+from histodg.sources.entry import Entry
+from histodg.sources.fingerprint import Allowed
 
 ROWS = [(f"00{n}.A", "ab"[n // 4], ["tumor", "normal"][n % 2]) for n in range(8)]
 HEADER = ["path", "domain", "label"]
@@ -30,17 +34,15 @@ def table_of(folder, path="{name}", rows=ROWS):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("suffix", [".tif", ".png", ".jpg"])
-def test_a_patch_comes_before_the_features_of_its_name(tmp_path, capsys, suffix):
+def test_a_name_of_both_a_patch_and_features_is_asked_about(tmp_path, suffix):
     for n, (name, _, _) in enumerate(ROWS):
         save(tmp_path / "raw" / f"{name}{suffix}", stained(n))
         write_trident(tmp_path / "raw" / f"{name}.h5", features(n))
-    expected = add("tidy", table_of(tmp_path, "raw/{name}" + suffix))
-    assert add("d", table_of(tmp_path), "--files", "raw").digest == expected.digest
-    said = capsys.readouterr().err
-    assert said.count(f"warning: Took raw/000.A{suffix}, and not raw/000.A.h5") == 1
-    assert "'path={COLUMN}.h5'" in said and said.count("warning: Took") == 1
-    options = "--files", "raw", "--column", "path={path}.h5"
-    assert add("e", table_of(tmp_path), *options).kind == "bags"
+    choices = f"--column 'path={{COLUMN}}{suffix}' or --column 'path={{COLUMN}}.h5'"
+    assert choices in refusal("d", table_of(tmp_path), "--files", "raw")
+    for ending, kind in ((suffix, "patches"), (".h5", "bags")):
+        options = "--files", "raw", "--column", "path={path}" + ending
+        assert add(kind, table_of(tmp_path), *options).kind == kind
 
 
 def test_features_come_before_a_tiff_that_is_too_large_for_a_patch(tmp_path, monkeypatch):
@@ -51,16 +53,15 @@ def test_features_come_before_a_tiff_that_is_too_large_for_a_patch(tmp_path, mon
     assert add("d", table_of(tmp_path), "--files", "raw").kind == "bags"
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("stray", ["mask.npy", "overview.svs", "overview.tif"])
-def test_one_stray_row_leaves_a_table_of_tiffs_one_of_patches(tmp_path, monkeypatch, stray):
+def test_files_of_two_kinds_are_not_put_to_a_vote(tmp_path, monkeypatch, stray):
     monkeypatch.setattr(limits, "PATCH_PIXELS", 400)
     for n, (name, _, _) in enumerate(ROWS):
         save(tmp_path / f"{name}.tif", stained(n))
     save(tmp_path / stray, stained(0, 32), format="TIFF")
     rows = [(f"{name}.tif", *rest) for name, *rest in ROWS] + [(stray, "a", "tumor")]
-    found = add("d", table_of(tmp_path, rows=rows), "--skip-unreadable")
-    assert (found.kind, list(found.skipped)) == ("patches", [stray])
+    message = refusal("d", table_of(tmp_path, rows=rows), "--skip-unreadable")
+    assert stray in message and "Keep to one kind" in message
 
 
 @pytest.mark.slow
@@ -98,30 +99,12 @@ def test_files_that_state_no_encoder_among_those_that_do(tmp_path, capsys):
     assert "No encoder is stated in 1 file, such as row 9" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(
-    ("column", "values", "fault"),
-    [
-        ("Unnamed: 0", range(8), "only numbers the rows"),
-        ("id", range(1, 9), "only numbers the rows"),
-        ("cohort", "aaaabbbb", "repeats its values in both"),
-    ],
-)
-def test_tables_are_not_joined_by_what_names_no_patient(tmp_path, column, values, fault):
-    rows = [[value, *row] for value, row in zip(values, ROWS, strict=True)]
-    slides = write_table(tmp_path / "s.csv", [r[:3] for r in rows], [column, "path", "site"])
-    labels = write_table(tmp_path / "c.csv", [r[::3] for r in rows], [column, "label"])
-    assert fault in refusal("d", slides, "--join", labels)
-
-
-def test_tables_are_joined_by_the_patient_before_a_column_named_group(tmp_path):
-    for n, (name, _, _) in enumerate(ROWS):
-        write_npy(tmp_path / f"{name}.npy", features(n))
-    rows = [["treated", f"P{name}", name, site, label] for name, site, label in ROWS]
-    header = ["group", "PATIENT", "FILENAME", "site", "label"]
-    slides = write_table(tmp_path / "s.csv", [row[:4] for row in rows], header[:4])
-    labels = write_table(tmp_path / "c.csv", [[*r[:2], r[4]] for r in rows], [*header[:2], "label"])
-    found = add("d", slides, "--join", labels, "--column", "group=PATIENT")
-    assert found.counts == {site: {"normal": 2, "tumor": 2} for site in "ab"}
+def test_one_slide_name_in_two_domains_may_be_one_slide():
+    entries = [Entry(f"{scanner}/H17-0412.svs", scanner, "tumor") for scanner in "ab"]
+    with pytest.raises(UserError, match="H17-0412 is in a and b"):
+        check_slide_names(entries, Allowed())
+    check_slide_names(entries, Allowed(shared_groups=True))
+    check_slide_names([Entry(f"{n}/features.h5", "ab"[n % 2]) for n in range(4)], Allowed())
 
 
 LAYOUTS = {
@@ -157,11 +140,12 @@ def test_folders_of_whole_slides(tmp_path):
     assert add("d", tmp_path / "raw", "--tile", 128).digest == expected.digest
 
 
-def test_folders_of_patches_stay_so_beside_features(tmp_path):
+def test_folders_of_both_patches_and_features_are_asked_about(tmp_path):
     for n, (name, site, label) in enumerate(ROWS):
         save(tmp_path / "loose" / site / label / f"{name}.tif", stained(n))
         write_pt(tmp_path / "loose" / site / label / f"{name}.pt", features(n))
         bundle = write_h5(tmp_path / "bundled" / site / label / f"{name}.h5", x=stained(n)[None])
         with h5py.File(bundle, "a") as file:
             file.update(site=[site], label=[label], coords=np.zeros((1, 2)))
-    assert add("d", tmp_path / "loose").kind == add("e", tmp_path / "bundled").kind == "patches"
+    assert "8 images, such as a/normal/001.A.tif, and 8 feature" in refusal("d", tmp_path / "loose")
+    assert add("e", tmp_path / "bundled").kind == "patches"

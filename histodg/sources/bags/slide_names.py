@@ -22,7 +22,7 @@ _ENDING = re.compile(f"(?<=[^/])({_ENDINGS})+$", re.IGNORECASE)
 
 
 def without_suffix(path: str) -> str:
-    """Only known suffixes go, since TCGA's names hold a dot. `a.svs.h5` is `a`."""
+    """Cut off known suffixes only, since TCGA's names hold a dot. `a.svs.h5` becomes `a`."""
     return _ENDING.sub("", path)
 
 
@@ -39,7 +39,7 @@ def may_be_whole_slide(path: str) -> bool:
 
 
 def name_slides(entries: Sequence[Entry]) -> None:
-    """Folders become part of a name only where a domain has it twice, as in slide7/features.h5."""
+    """Name each slide by its file, with its folders if a domain has that name twice."""
     alike = defaultdict(list)
     for entry in entries:
         alike[entry.domain, _name(entry, 1)].append(entry)
@@ -52,7 +52,7 @@ def name_slides(entries: Sequence[Entry]) -> None:
 
 
 def group_by_slide(entries: Sequence[Entry]) -> None:
-    """Where the patient is not known, the slide is the group."""
+    """Make the slide the group wherever the patient is not known."""
     unknown = [entry for entry in entries if not entry.group]
     uses = Counter(entry.slide for entry in unknown)
     for entry in unknown:
@@ -61,11 +61,6 @@ def group_by_slide(entries: Sequence[Entry]) -> None:
         say(
             f"note: No patient is given for {counted(len(unknown), 'slide')}, so each counts as "
             "one. If a patient has several, name the patients with --column group=COLUMN."
-        )
-    if shared := [name for name, count in uses.items() if count > 1]:
-        say(
-            f"warning: Took {shared[0]} of each domain for another slide. If one slide was scanned "
-            "for several domains, a held-out domain is not unseen."
         )
 
 

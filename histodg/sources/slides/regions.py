@@ -9,7 +9,7 @@ from shapely import Geometry, affinity
 
 from histodg.errors import UserError
 from histodg.sources.fingerprint import Tiling
-from histodg.sources.labels import EXCLUDE, IGNORE, parse_map
+from histodg.sources.labels import EXCLUDE, IGNORE, OTHERS, parse_map
 from histodg.sources.names import class_name, class_names, squashed
 from histodg.sources.slides.annotations import UNNAMED, Annotations, Outline
 
@@ -54,13 +54,15 @@ def resolve_names(
 ) -> dict[str, str]:
     """What each name stands for. Until the user maps one to a class, each is its own class."""
     given = {squashed(name): target for name, target in tiling.classes.items()}
+    others = given.pop(OTHERS, None)
     targets = {squashed(t): t for t in tiling.classes.values() if t not in (EXCLUDE, IGNORE)}
     outside = {squashed(tiling.outside): tiling.outside} if tiling.outside else {}
     known = _USUAL | outside | targets | given
 
     def resolve(name: str, own: str) -> str:
-        # QuPath takes a class that ends in * for none.
-        default = UNMAPPED if targets or name.endswith("*") else own
+        default = others or (UNMAPPED if targets else own)
+        if name.endswith("*"):  # QuPath takes such a class for none
+            default = UNMAPPED
         if name in mask_values:  # under --map 3=1, the value 1 is not of the class 1
             return given.get(squashed(name), IGNORE if name in BACKGROUND else default)
         return known.get(squashed(name), default)
