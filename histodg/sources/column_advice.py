@@ -58,7 +58,7 @@ def settle_roles(title: str, header: Header, read: Read) -> Header:
     """Leave each role one column, or ask which is meant if the choice would change the dataset."""
     matches = {}
     for role, places in header.matches.items():
-        first, *others = [*places, *header.rivals.get(role, ())]
+        first, *others = [*places, *header.rivals.get(role, [])]
         rivals = [at for at in others if _differ(role, _cell_pairs(header, read(), first, at))]
         if not rivals:
             matches[role] = [first]
@@ -205,7 +205,7 @@ def first_full_row(ways: Sequence[Read]) -> tuple[int, list[str], Read]:
     It is the first mostly filled row of the commonest width, in the first sheet that has one or by
     the delimiter that gives most columns.
     """
-    candidates = []
+    candidates: list[tuple[int, list[str], Read]] = []
     for read in ways:
         rows = possible_headers(read())
         rows = [row for row in rows if not is_comment(row[1])] or rows

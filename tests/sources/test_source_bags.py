@@ -153,7 +153,7 @@ def test_refusals(table, clam, tmp_path):
     assert "2 encoders" in refusal("d", table)
     (tmp_path / f"{first.name}.h5.lock").touch()
     assert "still being written" in refusal("d", table)
-    assert list(add("d", table, "--skip-unreadable").skipped) == [f"{first.name}.h5"]
+    assert list(Study.find().add("d", table, skip_unreadable=True).skipped) == [f"{first.name}.h5"]
     write_npy(tmp_path / f"{SLIDES[5][0]}.npy", features(98))
     with pytest.raises(UserError, match="has changed since `histodg add d`"):
         pack("d")

@@ -22,6 +22,7 @@ from source_helpers import (
 from histodg._util.git import git
 from histodg._util.images import decode
 from histodg.errors import UserError
+from histodg.sources.add import add_dataset
 from histodg.sources.images import Unreadable, as_patch, open_image
 from histodg.sources.names import recognized_group
 from histodg.workspace.catalog import dataset_names
@@ -206,7 +207,7 @@ def test_unreadable_files_are_all_listed_and_skipping_is_recorded(workspace, tmp
     causes = ["not an image", "damaged", "an empty file", "no such file"]
     for row, (name, cause) in enumerate(zip(bad, causes, strict=True), 10):
         assert f"row {row}, {tmp_path / name}: {cause}" in message
-    skipped = add("mine", manifest, "--skip-unreadable").skipped
+    skipped = add_dataset(workspace, "mine", manifest, skip_unreadable=True).skipped
     assert sorted(path.rpartition("/")[2] for path in skipped) == sorted(bad)
     assert str(tmp_path) not in workspace.source("mine").read_text()
     assert len(pack("mine").patches) == 8
@@ -229,10 +230,10 @@ def test_a_single_domain(raw):
     assert "there is only Zürich" in refusal("mine", raw)
 
 
-def test_one_patch_with_two_labels(raw):
+def test_one_patch_with_two_labels(workspace, raw):
     save(raw / "NA" / "non_tumor" / "copy.tif", Image.open(raw / "NA" / "tumor" / "p00_0.png"))
     assert "NA/non_tumor/copy.tif (non_tumor) and NA/tumor/p00_0.png (tumor)" in refusal("m", raw)
-    source = add("m", raw, "--skip-conflicts")
+    source = add_dataset(workspace, "m", raw, skip_conflicts=True)
     assert set(source.skipped) == {"NA/non_tumor/copy.tif", "NA/tumor/p00_0.png"}
     assert source.counts["NA"] == {"non_tumor": 2, "tumor": 1}
 
