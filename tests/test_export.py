@@ -1,7 +1,10 @@
 """Exports answer as `predict` does, or are refused."""
 
 import json
+import sys
+import zipfile
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
@@ -9,6 +12,7 @@ import PIL.Image
 import pytest
 import timm
 import torch
+from markdown_it import MarkdownIt
 from safetensors.torch import save_file
 from small import settings_with, with_own_store
 from small_vits import write_vit
@@ -19,9 +23,10 @@ from typer.testing import CliRunner
 from histodg.algorithms import ALGORITHMS
 from histodg.cli.export import export as export_command
 from histodg.deploy import Model, fit
-from histodg.deploy.card import NOTICE, BagInput, Calibration
+from histodg.deploy.card import NOTICE, BagInput
 from histodg.deploy.export import onnx_file
 from histodg.deploy.export.command import export
+from histodg.deploy.local.calibration_record import Calibration
 from histodg.errors import UserError
 from histodg.shards.index import Location, read_index
 from histodg.shards.reader import open_reader
@@ -76,8 +81,8 @@ def calibrated_ensemble(model):
     return changed(model, model.tensors() | other, calibration=CALIBRATION, **ensemble)
 
 
-def run_onnx(path, images):
-    return onnxruntime.InferenceSession(path).run(["probabilities"], {"images": images})[0]
+def run_onnx(path, images, output="probabilities"):
+    return onnxruntime.InferenceSession(path).run([output], {"images": images})[0]
 
 
 def run_as_wsinfer(folder, images):
@@ -86,9 +91,21 @@ def run_as_wsinfer(folder, images):
         [getattr(transforms, step["name"])(**step.get("arguments", {})) for step in steps]
     )
     network = torch.jit.load(folder / "torchscript_model.pt")
-    assert "Device" not in str(network.inlined_graph), "it could not be moved to a GPU"
+    # WSInfer moves the network to a GPU, and the graph's constants would stay behind.
+    for constant in network.inlined_graph.findAllNodes("prim::Constant"):
+        value = constant.output().toIValue()
+        assert not isinstance(value, torch.device) and not (torch.is_tensor(value) and value.ndim)
     batch = torch.stack([prepare(PIL.Image.fromarray(image)) for image in images])
     return network(batch).softmax(1).detach().numpy()
+
+
+def all_bytes(files):
+    """An archive's members may be compressed."""
+    content = b"".join(file.read_bytes() for file in files)
+    for file in filter(zipfile.is_zipfile, files):
+        with zipfile.ZipFile(file) as archive:
+            content += b"".join(map(archive.read, archive.namelist()))
+    return content
 
 
 @pytest.mark.parametrize(("to", "run"), [("onnx", run_onnx), ("wsinfer", run_as_wsinfer)])
@@ -98,10 +115,47 @@ def test_an_export_gives_the_probabilities_of_predict(fitted, images, tmp_path, 
     done = export(None, model, to=to, out=tmp_path / "out", patch_mpp=0.5)
     expected = model.predict(images)
     assert np.ptp(expected[:, 0]) > 1e-3, "a constant answer would show nothing"
+    if kind == "ensemble":
+        expected = expected * [0.3, 0.7] / (expected @ [0.3, 0.7])[:, None]
     np.testing.assert_allclose(run(tmp_path / "out", images), expected, atol=1e-4, rtol=0)
+    folders = [tmp_path.parent, sys.prefix, torch.__path__[0], Path(__file__).parents[1]]
+    content = all_bytes(done.files)
+    assert not [folder for folder in folders if str(folder).encode() in content]
     for text in (str(done), done.files[-1].read_text()):
         assert NOTICE in text
-        assert ("from a probability of 0.3" in text) == (kind == "ensemble")
+        assert ("predict gives 0.3" in text) == (kind == "ensemble")
+
+
+@pytest.mark.parametrize(("to", "run"), [("onnx", run_onnx), ("wsinfer", run_as_wsinfer)])
+def test_the_most_probable_class_is_the_answer_of_predict(fitted, images, tmp_path, to, run):
+    model = changed(fitted("tiny"), microns=48.0, calibration=CALIBRATION)
+    probabilities = model.predict(images)
+    between = float(np.sort(probabilities[:, 1])[3:5].mean())
+    calibration = CALIBRATION.model_copy(update={"threshold": between, "domains": ["<b>x</b>"]})
+    model = changed(model, calibration=calibration)
+    answers = model.answers(probabilities)
+    assert (answers != probabilities.argmax(1)).any(), "the threshold must matter"
+    with pytest.raises(UserError, match="2 µm/px"):
+        export(None, model, to=to, out=tmp_path / "out", patch_mpp=0.5)
+    done = export(None, model, to=to, out=tmp_path / "out")
+    assert run(tmp_path / "out", images).argmax(1).tolist() == answers.tolist()
+    card = MarkdownIt().render(done.files[-1].read_text())
+    assert "&lt;b&gt;x&lt;/b&gt;" in card and "at 2 µm/px" in card
+
+
+def test_a_traced_network_follows_its_input_s_device(fitted, images, tmp_path):
+    model = fitted("tiny")
+    rule = ALGORITHMS["ERM"]
+    with pytest.MonkeyPatch.context() as patch:
+        # Swin, and transformers' ViTs at another size, make tensors in this way.
+        patch.setattr(
+            rule,
+            "classify",
+            lambda self, x: self.head(x) + torch.arange(2, dtype=x.dtype, device=x.device),
+        )
+        export(None, model, to="wsinfer", out=tmp_path, patch_mpp=0.5)
+        expected = model.predict(images)
+    np.testing.assert_allclose(run_as_wsinfer(tmp_path, images), expected, atol=1e-4)
 
 
 def test_wsinfer_gets_a_valid_folder_at_the_given_scale(fitted, images, tmp_path, monkeypatch):
@@ -131,10 +185,15 @@ def test_large_weights_go_beside_the_onnx_file(fitted, images, index, tmp_path, 
     model = changed(fitted("tiny"), calibration=CALIBRATION, microns=12.0)
     files = export(None, model, to="onnx", out=tmp_path / "m.onnx").files
     assert [file.name for file in files] == ["m.onnx.data", "m.onnx", "m.onnx.md"]
-    np.testing.assert_allclose(run_onnx(files[1], images), model.predict(images), atol=1e-4)
+    np.testing.assert_allclose(
+        run_onnx(files[1], images, "calibrated_probabilities"), model.predict(images), atol=1e-4
+    )
     metadata = onnxruntime.InferenceSession(files[1]).get_modelmeta().custom_metadata_map
-    stated = [json.loads(metadata[name]) for name in ("classes", "threshold", "mpp")]
-    assert stated == [model.classes, 0.3, 0.5]
+    stated = [
+        json.loads(metadata[name])
+        for name in ("classes", "threshold", "calibrated_threshold", "mpp")
+    ]
+    assert stated == [model.classes, 0.5, 0.3, 0.5]
     content = b"".join(file.read_bytes() for file in files)
     private = [*index.patches["group"].unique(), torch.__path__[0]]
     assert not [text for text in private if text.encode() in content]

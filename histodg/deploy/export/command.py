@@ -5,19 +5,23 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, get_args
 
-from histodg._util.outputs import require_writable, write_output
+from histodg._util.outputs import output_lock, require_writable, write_output
 from histodg.deploy.card import ModelCard, is_model
-from histodg.deploy.export.onnx_file import onnx_files, onnx_usage, write_onnx
+from histodg.deploy.export.onnx_file import CALIBRATED, onnx_files, onnx_usage, write_onnx
 from histodg.deploy.export.wsinfer_folder import WSINFER_FILES, WSINFER_USAGE, write_wsinfer
-from histodg.deploy.model import Model, load_model
+from histodg.deploy.model import Model, as_model
 from histodg.errors import UserError, unknown
+from histodg.render.formats import markdown_text, printable
 from histodg.workspace import Workspace
+from histodg.workspace.cache import version_with_dvc
 
 Target = Literal["onnx", "wsinfer"]
 
 
 @dataclass(frozen=True)
 class Export:
+    """The files of an export, and what its user must know."""
+
     files: list[Path]
     """The last is the model card."""
     notes: list[str]
@@ -25,7 +29,7 @@ class Export:
     notice: str
 
     def __str__(self) -> str:
-        notes = [f"note: {note}" for note in self.notes]
+        notes = [f"note: {printable(note)}" for note in self.notes]
         return "\n".join([f"Wrote {', '.join(map(str, self.files))}.", *notes, self.notice])
 
 
@@ -38,19 +42,21 @@ def export(
     patch_mpp: float | None = None,
     force: bool = False,
 ) -> Export:
-    """Nothing is written unless the export answers as the model does.
+    """Writes the model in another format, if that answers as the model does.
 
     `out` is a file for ONNX and a folder for WSInfer. The workspace lends its plug-ins.
     """
     if to not in get_args(Target):
         raise unknown("format", to, get_args(Target))
-    model = model if isinstance(model, Model) else load_model(model, workspace)
-    card, out = model.card, Path(out)
+    model, out = as_model(model, workspace), Path(out)
+    card = model.card.with_scale(patch_mpp)
     if reason := _obstacle(model, to):
         raise UserError(f"{card.title} cannot be exported to {to}: {reason}")
-    if to == "wsinfer" or patch_mpp is not None:
-        # At 1 µm/px, pixels are microns.
-        card = card.model_copy(update={"microns": model.field_of_view(1, patch_mpp)})
+    if to == "wsinfer" and card.microns is None:
+        raise UserError(
+            f"WSInfer needs the scale of the model's {card.size} px training patches, which the "
+            "model does not know. Give their µm/px with --patch-mpp."
+        )
     if is_model(out):  # histodg wrote it, so the usual guard would let an export take its place
         raise UserError(
             f"{out} is a saved model, which no export can replace. Choose another --out."
@@ -66,9 +72,11 @@ def export(
             write_onnx(model, card, Path(scratch, out.name), description)
         else:
             write_wsinfer(model, card, Path(scratch))
-        for file in files[:-1]:
-            write_output(file, Path(scratch, file.name).read_bytes(), force=force)
-    write_output(files[-1], description, force=force)
+        with output_lock(files[-1]):  # Two exports at once must not mix their files.
+            for file in files[:-1]:
+                write_output(file, Path(scratch, file.name).read_bytes(), force=force)
+            write_output(files[-1], description, force=force)
+    version_with_dvc(*files)
     return Export(files, notes, card.notice)
 
 
@@ -101,17 +109,19 @@ def _obstacle(model: Model, to: Target) -> str | None:
 def _notes(card: ModelCard, to: Target) -> list[str]:
     notes = []
     if card.threshold is not None:
-        notes.append(
-            f"The export gives calibrated probabilities, not answers. Call a patch "
-            f"{card.spec.data.positive} from a probability of {card.threshold:.6g}."
-            + " The class that QuPath gives a tile ignores that threshold."
-            * (to == "wsinfer")
+        note = (
+            "The threshold is built in, so the most probable class is the model's answer. For "
+            f"that, the odds of {card.spec.data.positive} are scaled: the export gives 0.5 where "
+            f"histodg predict gives {card.threshold:.6g}."
         )
+        if to == "onnx":
+            note += f" The output {CALIBRATED} is not scaled."
+        notes.append(note)
     if card.icc:
         notes.append("Convert a slide's colours to sRGB by its colour profile, as in training.")
     if card.jpeg_quality is not None:
         notes.append(
-            f"`histodg predict` first stores lossless tiles as JPEG of quality "
+            f"histodg predict first stores lossless tiles as JPEG of quality "
             f"{card.jpeg_quality}, as in training. The export takes them as they come."
         )
     if card.microns is None:
@@ -120,6 +130,9 @@ def _notes(card: ModelCard, to: Target) -> list[str]:
 
 
 def _description(card: ModelCard, usage: str, notes: list[str]) -> str:
+    """Writes the model card in Markdown. Only `usage` is markup: the rest holds users' names."""
     unchecked = "The export does not tell when its input is unlike the training data."
-    facts = [*card.facts(), ("Running it", usage), ("Limits", " ".join([*notes, unchecked]))]
-    return f"# {card.title}\n\n" + "".join(f"- **{title}.** {text}\n" for title, text in facts)
+    facts = [(title, markdown_text(text)) for title, text in card.facts()]
+    facts += [("Running it", usage), ("Notes", markdown_text(" ".join([*notes, unchecked])))]
+    items = "".join(f"- **{title}.** {text}\n" for title, text in facts)
+    return f"# {markdown_text(card.title)}\n\n{items}"

@@ -3,10 +3,13 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+import numpy as np
 import torch
+from scipy.special import logit
 from torch import Tensor, nn
 from torch.nn import functional
 
+from histodg.deploy.card import ModelCard
 from histodg.deploy.model import Model
 from histodg.deploy.networks import Classifier
 from histodg.errors import UserError
@@ -14,20 +17,23 @@ from histodg.models import Backbone
 from histodg.models.input_size import interpolate_positions_once
 
 TOLERANCE = 1e-4
-"""Of a probability."""
+"""How far an export's probability may lie from the model's."""
 
 
 class Portable(nn.Module):
     """A copy of a model's classifier on the CPU, in operations that other runtimes do alike."""
 
     resizing: Tensor | None
+    offsets: Tensor
+    """Added to the logits, they make the most probable class the model's answer."""
 
     def __init__(self, model: Model) -> None:
         super().__init__()
         self.size = model.card.size
         self.classifier = Classifier(model.card, model.classifier.weights()).requires_grad_(False)
         self.samples = _samples(self.size)
-        self.expected = self.classifier(self.samples).softmax(1)
+        self.logits = self.classifier(self.samples)
+        self.register_buffer("offsets", _offsets(model.card))
         for backbone in self.classifier.modules():
             if isinstance(backbone, Backbone):
                 interpolate_positions_once(backbone)
@@ -36,16 +42,19 @@ class Portable(nn.Module):
         self.eval()
 
     def forward(self, images: Tensor) -> Tensor:
-        """From N × 3 × size × size levels between 0 and 255 to logits."""
+        """Turns N × 3 × size × size levels between 0 and 255 into logits, without the offsets."""
         if self.resizing is not None:
             images = self.resizing.t() @ images @ self.resizing
         logits: Tensor = self.classifier(images.permute(0, 2, 3, 1))
         return logits
 
-    def require_same(self, exported: Callable[[Tensor], Tensor], form: str) -> None:
-        """`exported` gives the probabilities of a batch of bytes. One patch is also given alone."""
+    def require_same(
+        self, exported: Callable[[Tensor], Tensor], form: str, *, shifted: bool = True
+    ) -> None:
+        """Checks `exported`, from bytes to probabilities, on a batch and on one patch."""
+        expected = (self.logits + self.offsets if shifted else self.logits).softmax(1)
         for count in (len(self.samples), 1):
-            error = float((exported(self.samples[:count]) - self.expected[:count]).abs().max())
+            error = float((exported(self.samples[:count]) - expected[:count]).abs().max())
             if not error <= TOLERANCE:
                 raise UserError(
                     f"As {form} the model's probabilities would differ by {error:.2g}, so nothing "
@@ -56,7 +65,7 @@ class Portable(nn.Module):
 
 @contextmanager
 def converting(form: str) -> Iterator[None]:
-    """A converter can fail in any way on a plug-in's network."""
+    """Explains a converter's failure, which on a plug-in's network can be of any kind."""
     try:
         yield
     except (UserError, OSError):
@@ -70,14 +79,22 @@ def converting(form: str) -> Iterator[None]:
         ) from None
 
 
+def _offsets(card: ModelCard) -> Tensor:
+    """Moves a calibrated threshold to a probability of 0.5, since QuPath knows no other."""
+    offsets, positive = torch.zeros(len(card.spec.data.classes)), card.spec.data.positive_label
+    if card.threshold is not None and positive is not None:
+        offsets[positive] = -float(logit(np.clip(card.threshold, 1e-45, 1 - 1e-15)))
+    return offsets
+
+
 def _resizing(size: int, side: int) -> Tensor:
-    """`Backbone.prepare`'s resizing of one axis as a matrix, as runtimes antialias differently."""
+    """Returns the resizing of one axis as a matrix, because runtimes antialias differently."""
     identity = torch.eye(size)[None, None]
     return functional.interpolate(identity, (size, side), mode="bilinear", antialias=True)[0, 0]
 
 
 def _samples(size: int) -> Tensor:
-    """Made-up patches in about the colours of H&E, from coarse to fine."""
+    """Makes up patches in about the colours of H&E, from coarse to fine."""
     generator = torch.Generator().manual_seed(0)
     noise = [torch.rand(1, 3, cells, cells, generator=generator) for cells in (2, 6, 16, size, 9)]
     shades = torch.cat([functional.interpolate(n, (size, size), mode="bilinear") for n in noise])

@@ -5,6 +5,7 @@ import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -15,24 +16,27 @@ from histodg.deploy.export.graph import Portable, converting
 from histodg.deploy.model import Model
 
 OPSET = 18
-INPUT, OUTPUT = "images", "probabilities"
+INPUT, OUTPUT, CALIBRATED = "images", "probabilities", "calibrated_probabilities"
 MOST_BYTES_WITHIN = 1_800_000_000
 """One ONNX file holds under 2 GB, so larger weights go in a file beside it."""
 
 
 class _Probabilities(nn.Module):
-    def __init__(self, network: Portable) -> None:
+    def __init__(self, network: Portable, has_threshold: bool) -> None:
         super().__init__()
-        self.network = network
+        self.network, self.has_threshold = network, has_threshold
 
-    def forward(self, images: Tensor) -> Tensor:
-        logits: Tensor = self.network(images.float().permute(0, 3, 1, 2))
-        return logits.softmax(1)
+    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
+        logits = self.network(images.float().permute(0, 3, 1, 2))
+        if self.has_threshold:
+            return (logits + self.network.offsets).softmax(1), logits.softmax(1)
+        return (logits.softmax(1),)
 
 
 def onnx_files(model: Model, name: str) -> list[str]:
-    """The last is the model card."""
-    return [*[f"{name}.data"] * _is_large(model), name, f"{name}.md"]
+    """Names the export's files, with the model card last."""
+    weights = [f"{name}.data"] if _is_large(model) else []
+    return [*weights, name, f"{name}.md"]
 
 
 def onnx_usage(card: ModelCard) -> str:
@@ -44,38 +48,44 @@ def onnx_usage(card: ModelCard) -> str:
 
 def write_onnx(model: Model, card: ModelCard, path: Path, description: str) -> None:
     import onnxruntime
+    from onnxscript.ir.passes.common import ClearMetadataAndDocStringPass
 
     onnxruntime.disable_telemetry_events()
-    network = Portable(model)
+    network, has_threshold = Portable(model), card.threshold is not None
     with converting("ONNX"), _quietly():
         program = torch.onnx.export(
-            _Probabilities(network).eval(),
+            _Probabilities(network, has_threshold).eval(),
             (network.samples[:2],),
             input_names=[INPUT],
-            output_names=[OUTPUT],
+            output_names=[OUTPUT, CALIBRATED] if has_threshold else [OUTPUT],
             dynamic_shapes=({0: "N"},),
             opset_version=OPSET,
             dynamo=True,
             verbose=False,
         )
         assert program is not None
-        for node in program.model.graph.all_nodes():
-            node.metadata_props.clear()  # stack traces, with this machine's paths
+        # The exporter's metadata holds stack traces, with this machine's paths.
+        ClearMetadataAndDocStringPass()(program.model)
         program.model.doc_string = description
         program.model.metadata_props.update(_metadata(card))
         program.save(path, external_data=_is_large(model))
         session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-        network.require_same(
-            lambda images: torch.from_numpy(session.run(None, {INPUT: images.numpy()})[0]), "ONNX"
-        )
+
+        def run(output: str, images: Tensor) -> Tensor:
+            return torch.from_numpy(session.run([output], {INPUT: images.numpy()})[0])
+
+        network.require_same(partial(run, OUTPUT), "ONNX")
+        if has_threshold:
+            network.require_same(partial(run, CALIBRATED), "ONNX", shifted=False)
 
 
 def _metadata(card: ModelCard) -> dict[str, str]:
-    """Each value is JSON."""
+    """Describes the model in JSON values. `threshold` is the one to apply to `probabilities`."""
     values = {
         "classes": card.spec.data.classes,
         "positive": card.spec.data.positive,
-        "threshold": card.threshold,
+        "threshold": None if card.threshold is None else 0.5,
+        "calibrated_threshold": card.threshold,
         "mpp": card.microns and card.microns / card.size,
         "notice": card.notice,
     }
@@ -88,7 +98,7 @@ def _is_large(model: Model) -> bool:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """The exporter's remarks are for torch's developers, and its result is checked."""
+    """Hides the exporter's remarks, which are for torch's developers. Its result is checked."""
     previous = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:

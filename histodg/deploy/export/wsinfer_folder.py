@@ -1,7 +1,10 @@
 """The folder that WSInfer and its QuPath extension load."""
 
+import io
 import json
+import shutil
 import warnings
+import zipfile
 from pathlib import Path
 
 import torch
@@ -27,13 +30,14 @@ class _Logits(nn.Module):
         super().__init__()
         # The tracer reads every property of a submodule, and a rule's raise outside training. So
         # it is shown only the tensors, which it must hold as attributes to move them to a GPU.
-        self._run = network.forward
+        self._run = lambda levels: network(levels) + network.offsets
         self.weights = nn.ParameterList(network.parameters())
         for number, buffer in enumerate(network.buffers()):
             self.register_buffer(f"buffer_{number}", buffer)
 
     def forward(self, images: Tensor) -> Tensor:
-        return self._run(images * 255)
+        logits: Tensor = self._run(images * 255)
+        return logits
 
 
 def write_wsinfer(model: Model, card: ModelCard, folder: Path) -> None:
@@ -42,10 +46,42 @@ def write_wsinfer(model: Model, card: ModelCard, folder: Path) -> None:
     with converting("TorchScript"), warnings.catch_warnings(action="ignore"), torch.no_grad():
         example = _to_tensor(network.samples[:2])
         traced = torch.jit.trace(_Logits(network).eval(), example, check_trace=False)
-        torch.jit.save(traced, folder / NETWORK)
+        _follow_input_device(traced)
+        _save_without_sources(traced, folder / NETWORK)
         loaded = torch.jit.load(folder / NETWORK)
         network.require_same(lambda images: loaded(_to_tensor(images)).softmax(1), "TorchScript")
     (folder / CONFIG).write_text(json.dumps(_config(card), indent=2) + "\n")
+
+
+def _follow_input_device(traced: torch.jit.ScriptModule) -> None:
+    """Replaces the CPU, which tracing wrote into the graph, with the device of the input.
+
+    WSInfer moves the network to a GPU when it has one.
+    """
+    graph = traced.graph
+    constants = graph.findAllNodes("prim::Constant")
+    devices = [node for node in constants if node.output().type().kind() == "DeviceObjType"]
+    if not devices:
+        return
+    _, images = graph.inputs()
+    of_input = graph.prependNode(graph.create("prim::device", [images])).output()
+    of_input.setType(devices[0].output().type())
+    for node in devices:
+        node.output().replaceAllUsesWith(of_input)
+        node.destroy()
+
+
+def _save_without_sources(traced: torch.jit.ScriptModule, path: Path) -> None:
+    """Leaves out the archive's debug records, which hold stack traces with this machine's paths."""
+    saved = io.BytesIO()
+    torch.jit.save(traced, saved)
+    with zipfile.ZipFile(saved) as whole, zipfile.ZipFile(path, "w") as kept:
+        for member in whole.infolist():
+            if not member.filename.endswith(".debug_pkl"):
+                copy = zipfile.ZipInfo(member.filename)
+                copy.file_size = member.file_size  # It tells whether the copy needs ZIP64.
+                with whole.open(member) as source, kept.open(copy, "w") as target:
+                    shutil.copyfileobj(source, target)
 
 
 def _to_tensor(pixels: Tensor) -> Tensor:
