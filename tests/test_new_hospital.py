@@ -1,6 +1,7 @@
 """What a lab does with a model: the check on arrival, `evaluate` and `calibrate`."""
 
 import json
+import re
 import zipfile
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import PIL.Image
 import pytest
 import torch
 from generated_slides import write_slide
-from scipy.special import expit, logit
+from scipy.special import expit
 from sklearn import metrics
 from small import settings_with, with_own_store
 from typer.testing import CliRunner
@@ -18,11 +19,11 @@ from typer.testing import CliRunner
 from histodg._util.images import decode
 from histodg.cli import app
 from histodg.deploy import fit, load_model
-from histodg.deploy.familiarity import DomainSample, Familiar
-from histodg.deploy.local.calibration import calibrate_on, fit_temperature, fit_threshold
+from histodg.deploy.card import FORMAT
+from histodg.deploy.familiarity import DomainSample, ShiftDetector
+from histodg.deploy.local.calibration import calibrate_on
 from histodg.deploy.local.cases import Cases
 from histodg.deploy.local.commands import calibrate, evaluate
-from histodg.deploy.local.scores import CaseScores
 from histodg.deploy.model import Scored
 from histodg.deploy.prediction.command import predict
 from histodg.errors import UserError
@@ -39,10 +40,15 @@ def _no_worker_processes():
 
 
 @pytest.fixture(scope="module")
-def model_file(_packed_once, tmp_path_factory):
+def workspace(_packed_once, tmp_path_factory):
+    return with_own_store(_packed_once, tmp_path_factory.mktemp("store"))
+
+
+@pytest.fixture(scope="module")
+def model_file(workspace, tmp_path_factory):
     folder = tmp_path_factory.mktemp("fitted")
     settings = settings_with(domains={"test": ["site_c"]}, train={"steps": 20, "eval_every": 20})
-    fit("ERM", settings, with_own_store(_packed_once, folder)).save(folder / "model")
+    fit("ERM", settings, workspace).save(folder / "model")
     return folder / "model"
 
 
@@ -87,8 +93,28 @@ def test_evaluate_agrees_with_predict_and_scikit_learn(model_file, sites, tmp_pa
     assert {name: row[name] for name in expected} == pytest.approx(expected, abs=1e-5)
     assert row["accuracy_low"] < row["accuracy"] < row["accuracy_high"]
     page = (tmp_path / "evaluation.html").read_text()
+    predictions = pd.read_csv(tmp_path / "predictions.csv")
     assert page.count("data:image/jpeg") == min((truth != called).sum(), 8) > 0
-    assert "site_c_slide_0" in page and "research only" in page
+    assert "research only" in page and "floor" in page
+    assert not [text for text in ("site_c_slide", ".png", str(sites)) if text in page]
+    keys = pd.read_csv(tmp_path / "keys.csv", index_col="key")
+    assert set(re.findall(r"(?<=[> ])[SP]\d+(?=[<,])", page)) == set(keys.index)
+    assert keys.loc["P1", "patient"].startswith("site_c_slide")
+    wrong = predictions.loc[predictions["label"] != predictions["prediction"], "path"]
+    assert set(keys["sample"].dropna()) <= set(wrong)
+
+
+def test_without_patients_there_is_no_interval(model_file, sites, tmp_path):
+    table = pd.read_csv(sites / "site_c.csv").drop(columns="group").assign(domain="<b>x</b>")
+    found = evaluate(None, model_file, table, out=tmp_path)
+    assert "on 70 patches; patients unknown." in str(found)
+    row = pd.read_csv(tmp_path / "scores.csv").iloc[0]
+    assert row.filter(regex="_low|_high|patients|floor").isna().all() and row["accuracy"] > 0
+    page = (tmp_path / "evaluation.html").read_text()
+    assert "<b>x</b>" not in page and "&lt;b&gt;x" in page and "calibration error" not in page
+    assert calibrate(None, model_file, table).model.card.calibration.patients is None
+    with pytest.raises(UserError, match="patients of these cases are unknown"):
+        calibrate(None, model_file, table, sensitivity=0.5)
 
 
 @pytest.mark.slow
@@ -144,16 +170,20 @@ def test_annotated_slides_are_cut_at_the_model_s_scale(model_file, sites, tmp_pa
     assert found.predictions["p_tumor"].tolist() == pytest.approx([expected] * 4, abs=1e-5)
 
 
-def test_overlap_is_found_from_hashes_alone(model_file, sites, tmp_path):
+def test_overlap_is_found_in_the_workspace(workspace, model_file, sites, tmp_path):
     assert b"slide_0" not in model_file.read_bytes()
     known = pd.read_csv(sites / "site_a.csv").iloc[0]
     PIL.Image.open(known["path"]).rotate(90).save(tmp_path / "turned.tif")
     table = pd.read_csv(sites / "site_c.csv").head(4)
     table.loc[0, "group"] = "Site A slide 03"
     table.loc[1, "path"] = str(tmp_path / "turned.tif")
-    patients, patches, *_ = evaluate(None, model_file, table).warnings
-    assert "has 1 patient named as here (Site A slide 03)" in patients
-    assert "has 1 of these 4 patches" in patches and "turned.tif" in patches
+    found = evaluate(workspace, model_file, table)
+    marked = found.predictions.dropna(subset="overlap").set_index("overlap")
+    assert len(marked) == 2 and marked.loc["patient", "group"] == "Site A slide 03"
+    assert marked.loc["sample", "path"].endswith("turned.tif")
+    assert "has 1 patient named" in found.warnings[0] and "1 of these 4" in found.warnings[1]
+    with pytest.raises(UserError, match="was trained on 1 of these 4 patches"):
+        calibrate(workspace, model_file, table, sensitivity=0.5)
 
 
 def test_predict_flags_a_new_site_and_not_a_known_one(model_file, sites):
@@ -166,7 +196,7 @@ def test_predict_flags_a_new_site_and_not_a_known_one(model_file, sites):
 def test_an_older_model_says_what_it_lacks_and_can_be_calibrated(sites, tmp_path):
     assert "lacks the check" in str(predict(None, OLD_MODEL, sites / "site_c"))
     done = calibrate(None, OLD_MODEL, sites / "site_c", out=tmp_path / "new")
-    assert "holds no hashes" in str(done) and load_model(tmp_path / "new").card.format == 3
+    assert "was not checked" in str(done) and load_model(tmp_path / "new").card.format == FORMAT
 
 
 @pytest.mark.slow
@@ -179,7 +209,7 @@ def test_new_patients_of_known_domains_are_seldom_flagged(seen, arriving):
         return {"features": torch.tensor(rows).flatten(0, 1)}
 
     for _ in range(10):
-        familiar, limit = Familiar.fit(
+        detector, limit = ShiftDetector.fit(
             [
                 DomainSample(
                     patients(30, seen, centre),
@@ -190,50 +220,9 @@ def test_new_patients_of_known_domains_are_seldom_flagged(seen, arriving):
             ]
         )
         for centre, found in [(0, alarms), (5, hits)]:
-            slides = familiar.distances(patients(30, arriving, centre)).reshape(30, -1)
+            slides = detector.distances(patients(30, arriving, centre)).reshape(30, -1)
             found += [limit.judge([slide]).unlike for slide in slides]
     assert np.mean(alarms) <= 0.05 and np.mean(hits) > 0.9
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("patients", [6, 25])
-def test_intervals_hold_the_truth_although_patients_differ(patients):
-    random, held = np.random.default_rng(0), []
-    owners = np.arange(patients).repeat(30)
-    for _ in range(120):
-        labels = random.integers(2, size=len(owners))
-        right = random.random(len(owners)) < random.beta(8, 2, patients)[owners]
-        answers = np.where(right, labels, 1 - labels)
-        scores = CaseScores.of(labels, np.eye(2)[answers], answers, owners, 1)
-        low, high = scores.measures["balanced_accuracy"].interval
-        held.append(low < 0.8 < high)
-    assert 0.9 <= np.mean(held) < 1
-
-
-def test_a_perfect_score_has_an_interval_too():
-    labels = np.arange(20) % 2
-    scores = CaseScores.of(labels, np.eye(2)[labels], labels, np.arange(20), 1)
-    assert scores.measures["sensitivity"].interval == pytest.approx((0.66, 1), abs=0.01)
-
-
-def test_the_temperature_undoes_overconfidence():
-    random = np.random.default_rng(0)
-    odds = random.normal(0, 2, 20_000)
-    labels = (random.random(len(odds)) < expit(odds)).astype(int)
-    assert fit_temperature(np.c_[0 * odds, 3 * odds], labels) == pytest.approx(3, rel=0.05)
-
-
-def test_the_threshold_keeps_its_sensitivity_on_new_cases():
-    random, is_positive = np.random.default_rng(0), np.arange(60) < 30
-    kept = [1 - fit_threshold(random.random(60), is_positive, 0.9) for _ in range(500)]
-    assert 0.9 <= np.mean(kept) < 0.93
-
-
-def test_a_threshold_from_few_cases_is_near_the_best_one():
-    random, is_positive = np.random.default_rng(0), np.arange(40) < 20
-    odds = random.normal(2 * is_positive + 3, 1, (100, 40))
-    found = logit([fit_threshold(expit(each), is_positive, None) for each in odds])
-    assert np.mean(found) == pytest.approx(4, abs=0.1) and np.std(found) < 0.3
 
 
 def cases_of(odds, labels, groups):
@@ -251,7 +240,17 @@ def test_the_gain_is_measured_on_patients_left_out(model_file):
 
     assert accuracies(labels + 3.0) == [0.5, 1]
     # The final threshold calls the one faint tumor rightly, but only since it has seen it.
-    assert accuracies(np.where(np.arange(20) == 1, -2.0, 6.0 * labels - 3), 0.9) == [0.95, 0.95]
+    assert accuracies(np.where(np.arange(20) == 1, -2.0, 6.0 * labels - 3), 0.7) == [0.95, 0.95]
+
+
+def test_the_card_states_what_a_target_rests_on(model_file, tmp_path):
+    labels = np.arange(118) % 2
+    cases = cases_of(6.0 * labels - 3, labels, [f"p{n}" for n in range(118)])
+    calibrate_on(load_model(model_file), cases, 0.95).model.save(tmp_path / "new")
+    card = load_model(tmp_path / "new").card
+    assert card.calibration.sensitivity_interval == pytest.approx((0.05 ** (1 / 59), 1))
+    assert (card.calibration.positive_patients, card.calibration.specificity) == (59, 1)
+    assert "(90% interval 95.0 to 100.0, from 59 patients" in dict(card.facts())["Calibration"]
 
 
 @pytest.mark.parametrize(
@@ -260,32 +259,46 @@ def test_the_gain_is_measured_on_patients_left_out(model_file):
         ("aabbccdd", "01010101", None, "of 4 patients"),
         ("aabcdefg", "11000000", None, "Only one patient has tumor"),
         ("abcdefgh", "01010101", 95, "such as 0.95"),
+        ("abcdefgh" * 50, "01010101" * 50, 0.95, "takes 59 patients .* have 4.* at most 0.47"),
+        ("abcdefghijklmnop", "10" * 8, 0.6, "do not show .* better than chance"),
     ],
+    ids=["patients", "class", "percent", "positive patients", "chance"],
 )
 def test_calibrate_refuses_what_it_cannot_fit(model_file, groups, labels, sensitivity, message):
-    cases = cases_of(np.arange(8.0), [*map(int, labels)], [*groups])
+    cases = cases_of(np.linspace(0, 8, len(groups)), [*map(int, labels)], [*groups])
     with pytest.raises(UserError, match=message):
         calibrate_on(load_model(model_file), cases, sensitivity)
 
 
 @pytest.mark.slow
-def test_a_calibrated_model_is_a_new_file_that_predict_obeys(model_file, sites, tmp_path):
+def test_a_calibrated_model_is_a_new_file_that_predict_obeys(
+    workspace, model_file, sites, tmp_path
+):
     first, new, site = model_file.read_bytes(), tmp_path / "new", sites / "site_c"
-    assert "cross-validation" in run(
-        "calibrate", model_file, site, "--out", new, "--sensitivity", 0.8
-    )
-    for out, force, message in [(model_file, True, "itself"), (new, False, "another site")]:
-        with pytest.raises(UserError, match=message):
-            calibrate(None, model_file, sites / "site_a", out=out, force=force)
+    assert "cross-validation" in run("calibrate", model_file, site, "--out", new)
+    with pytest.raises(UserError, match="itself"):
+        calibrate(None, model_file, site, out=model_file, force=True)
     assert model_file.read_bytes() == first and b"slide_0" not in new.read_bytes()
 
     fitted = load_model(new).card.calibration
     before, after = (predict(None, model, site).table for model in (model_file, new))
     odds = np.log(before["p_tumor"] / before["p_normal"]) / fitted.temperature
     assert after["p_tumor"].tolist() == pytest.approx(expit(odds).tolist(), abs=1e-5)
-    called = after["prediction"] == "tumor"
-    assert called.equals(after["p_tumor"] >= fitted.threshold)
-    assert 0.8 <= called[after["path"].str.startswith("tumor")].mean() < 0.9
-    assert "calibration data has 5 patients" in evaluate(None, new, site).warnings[0]
-    again = calibrate(None, new, site, sensitivity=0.8).model.card.calibration
-    assert again.temperature == pytest.approx(fitted.temperature, rel=1e-3)
+    assert (after["prediction"] == "tumor").equals(after["p_tumor"] >= fitted.threshold)
+    again = calibrate(workspace, new, site).model
+    assert again.card.calibration.temperature == pytest.approx(fitted.temperature, rel=1e-3)
+    assert "calibration data has 5 patients" in evaluate(workspace, again, site).warnings[0]
+
+
+@pytest.mark.slow
+def test_a_calibration_does_not_replace_that_of_other_cases(model_file, sites, tmp_path):
+    table, out = pd.read_csv(sites / "site_c.csv"), tmp_path / "new"
+    for name, rows in [("a", table[::2]), ("b", table[1::2])]:
+        (tmp_path / name).mkdir()
+        rows.to_csv(tmp_path / name / "cases.csv", index=False)
+    for _ in range(2):
+        calibrate(None, model_file, tmp_path / "a" / "cases.csv", out=out)
+    first = out.read_bytes()
+    with pytest.raises(UserError, match="is a different model"):
+        calibrate(None, model_file, tmp_path / "b" / "cases.csv", out=out)
+    assert out.read_bytes() == first

@@ -1,64 +1,84 @@
-"""A temperature and a threshold from local cases, and what they gain on other patients."""
+"""Calibrates a model on local cases, and measures what that gains on other patients."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
-from scipy.optimize import minimize_scalar
-from scipy.special import expit, log_softmax, logit, ndtr, softmax
+import pandas as pd
+from scipy.special import softmax
 
 from histodg._util.progress import counted
-from histodg.analysis.spread import LEVEL
-from histodg.deploy import seen
-from histodg.deploy.card import Calibration
-from histodg.deploy.local.cases import Cases, sample_noun, warnings_about
-from histodg.deploy.local.scores import TITLES, CaseScores
+from histodg.analysis.intervals import LEVEL
+from histodg.deploy.local import thresholds
+from histodg.deploy.local.calibration_record import Calibration
+from histodg.deploy.local.cases import Cases, sample_noun
+from histodg.deploy.local.scores import TITLES, CaseScores, Labels, number_patients, t_quantile
 from histodg.deploy.model import Model, answers_at
+from histodg.deploy.overlap import find_overlap
 from histodg.errors import UserError
-from histodg.render.formats import text_table
+from histodg.render.formats import printable, text_table
 from histodg.render.table import NOTHING, Table, TableEntry, percent, points, words
 from histodg.runs.measures import Floats
+from histodg.workspace import Workspace
 
 LEAST_PATIENTS = 5
 FOLDS = 10
-CUTS = 201
-TEMPERATURES = (0.05, 100.0)
-
-Labels = NDArray[np.int64]
+NAME_PATIENTS = "Give a group column, or --group-pattern."
 
 
 @dataclass(frozen=True)
 class Calibrated:
+    """A calibrated model, with its scores before and after."""
+
     model: Model
     before: CaseScores
     after: CaseScores
-    """Of each patient under a calibration that was fitted without them."""
+    """Scores each patient under a calibration that was fitted without them."""
     warnings: list[str]
 
     def table(self) -> Table:
         rows = []
         for name, title in TITLES.items():
-            if name != "auroc":  # which one calibration cannot change between two classes
-                before, after = self.before.measures[name], self.after.measures[name]
-                gain, ends = after.gain_over(before)
-                span = f"{points(ends[0])} to {points(ends[1])}" if ends else NOTHING
-                changes = percent(gain, signed=True), TableEntry(span, interval=ends)
-                rows.append([words(title), percent(before.value), percent(after.value), *changes])
-        errors = [scores.curves.calibration_error for scores in (self.before, self.after)]
-        change = percent(errors[1] - errors[0], signed=True)
-        rows.append([words("calibration error"), *map(percent, errors), change, TableEntry("")])
+            if name == "auroc":  # Between two classes, one calibration cannot change it.
+                continue
+            before, after = self.before.measures[name], self.after.measures[name]
+            gain, ends = after.gain_over(before)
+            span = f"{points(ends[0])} to {points(ends[1])}" if ends else NOTHING
+            changes = percent(gain, signed=True), TableEntry(span, interval=ends)
+            rows.append([words(title), percent(before.value), percent(after.value), *changes])
+        notes = []
+        if (floor := self.after.calibration_floor) is not None:
+            errors = [scores.curves.calibration_error for scores in (self.before, self.after)]
+            change = percent(errors[1] - errors[0], signed=True)
+            rows.append([words("calibration error"), *map(percent, errors), change, TableEntry("")])
+            notes.append(
+                f"On so many cases, a perfect model's calibration error is up to {100 * floor:.1f}."
+            )
+        calibration = self.model.card.calibration
+        units = "patients" if calibration and calibration.patients else "samples"
         return Table(
             "calibration",
-            "By cross-validation over patients, in %",
+            f"By cross-validation over {units}, in %",
             ["measure", "before", "after", "change", f"{LEVEL:.0%} interval"],
             rows,
+            notes,
         )
 
     def __str__(self) -> str:
-        fitted = dict(self.model.card.facts())["Calibration"]
-        warnings = [f"warning: {warning}" for warning in self.warnings]
-        return "\n".join([text_table(self.table()), fitted, *warnings])
+        card = self.model.card
+        lines = [dict(card.facts())["Calibration"]]
+        lines += [f"warning: {warning}" for warning in self.warnings]
+        return "\n".join([text_table(self.table()), *map(printable, lines), card.notice])
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """A calibration, with its cross-validated scores."""
+
+    calibration: Calibration
+    scores: CaseScores
+    warnings: list[str]
 
 
 def check_target(model: Model, sensitivity: float | None) -> None:
@@ -75,134 +95,181 @@ def check_target(model: Model, sensitivity: float | None) -> None:
         )
 
 
-def calibrate_on(model: Model, cases: Cases, sensitivity: float | None = None) -> Calibrated:
-    """A new model, whose calibration takes the place of any that `model` has."""
+def calibrate_on(
+    model: Model, cases: Cases, sensitivity: float | None = None, workspace: Workspace | None = None
+) -> Calibrated:
+    """Returns a new model, whose calibration takes the place of any that `model` has."""
     check_target(model, sensitivity)
-    labels, patients, positive = cases.labels, cases.patients, model.card.spec.data.positive_label
-    _require_enough(model, labels, patients)
+    overlap = find_overlap(model.card, cases.table, workspace, ["training"])
+    if sensitivity and overlap.same_sample.any():
+        raise UserError(
+            f"The model was trained on {overlap.same_sample.sum():,} of these "
+            f"{counted(len(cases.table), sample_noun(model))}, so they cannot show its sensitivity "
+            "on new patients. Leave them out: `histodg evaluate` marks them in predictions.csv."
+        )
+    positive, given = model.card.spec.data.positive_label, cases.scored.probabilities
     logits = cases.scored.logits.astype(np.float64) * model.classifier.temperature
+    fitted = fit_calibration(logits, cases.table, model.classes, positive, sensitivity)
+    patients = number_patients(cases.table["group"])
+    before = CaseScores.of(cases.labels, given, model.answers(given), patients, positive)
+    card = model.card.model_copy(update={"calibration": fitted.calibration})
+    calibrated = Model(card, model.tensors(), model.reference)
+    calibrated.workspace = workspace
+    return Calibrated(calibrated, before, fitted.scores, overlap.warnings + fitted.warnings)
 
-    def fitted(rows: NDArray[np.bool_]) -> tuple[float, float | None]:
-        temperature = fit_temperature(logits[rows], labels[rows])
+
+def fit_calibration(
+    logits: Floats,
+    table: pd.DataFrame,
+    classes: Sequence[str],
+    positive: int | None,
+    sensitivity: float | None = None,
+) -> Fitted:
+    """Fits and cross-validates a calibration. `table` has each `domain`, `group` and `label`."""
+    labels, patients = table["label"].to_numpy(np.int64), number_patients(table["group"])
+    known = table[table["group"] != ""]
+    _require_two_classes(classes, labels)
+    positive_patients = None
+    if sensitivity and positive is not None:
+        positive_patients = known["group"][known["label"] == positive].nunique()
+        _require_positive_patients(positive_patients, classes[positive], sensitivity)
+    # Without patients, the folds can only keep samples apart.
+    units, unit = (patients, "patient") if len(known) else (np.arange(len(table)), "sample")
+    _require_folds(classes, labels, units, unit)
+
+    def fit(rows: thresholds.Mask) -> tuple[float, float | None]:
+        temperature = thresholds.fit_temperature(logits[rows], labels[rows])
         if positive is None:
             return temperature, None
         scores = softmax(logits[rows] / temperature, 1)[:, positive]
-        return temperature, fit_threshold(scores, labels[rows] == positive, sensitivity)
+        is_positive = labels[rows] == positive
+        if sensitivity is None:
+            return temperature, thresholds.balanced_threshold(scores, is_positive)
+        threshold = thresholds.sensitive_threshold(scores, is_positive, patients[rows], sensitivity)
+        return temperature, threshold
 
-    folds = _folds(labels, patients)
+    folds = _folds(labels, units)
     probabilities, answers = np.empty_like(logits), np.empty_like(labels)
-    for left_out in (folds == fold for fold in np.unique(folds)):
-        temperature, threshold = fitted(~left_out)
+    for fold in np.unique(folds):
+        left_out = folds == fold
+        temperature, threshold = fit(~left_out)
         probabilities[left_out] = softmax(logits[left_out] / temperature, 1)
         answers[left_out] = answers_at(threshold, probabilities[left_out], positive)
-    given = cases.scored.probabilities
-    before = CaseScores.of(labels, given, model.answers(given), patients, positive)
-    after = CaseScores.of(labels, probabilities, answers, patients, positive)
+    scores = CaseScores.of(labels, probabilities, answers, patients, positive)
 
-    temperature, threshold = fitted(np.ones(len(labels), bool))
+    temperature, threshold = fit(np.ones(len(labels), bool))
     calibration = Calibration(
         temperature=temperature,
         threshold=threshold,
         sensitivity=sensitivity,
-        patients=patients.max() + 1,
-        domains=sorted(set(cases.table["domain"])),
+        patients=known["group"].nunique() or None,
+        domains=sorted(set(table["domain"])),
     )
-    card = model.card.model_copy(update={"calibration": calibration})
-    new = Model(card, model.tensors(), model.reference)
-    new.seen["calibration.patients"] = seen.as_tensor(h for p in cases.patient_hashes() for h in p)
-    new.seen["calibration.samples"] = seen.as_tensor(cases.table["hash"])
-    warnings = warnings_about(cases, model, ["training"]) + _doubts(new, before, after)
-    return Calibrated(new, before, after, warnings)
+    warnings = _doubts(calibration)
+    if threshold is None:
+        return Fitted(calibration, scores, warnings)
 
-
-def fit_temperature(logits: Floats, labels: Labels) -> float:
-    """Of least cross-entropy. As in Platt's method the labels are softened, by one doubtful case
-    a class, or a few cases that are all answered rightly would make the model certain."""
-    count, classes = logits.shape
-    targets = (count * np.eye(classes)[labels] + 1) / (count + classes)
-
-    def loss(logarithm: float) -> float:
-        return float(-(targets * log_softmax(logits / math.exp(logarithm), 1)).sum())
-
-    return math.exp(minimize_scalar(loss, bounds=np.log(TEMPERATURES), method="bounded").x)
-
-
-def fit_threshold(
-    scores: Floats, is_positive: NDArray[np.bool_], sensitivity: float | None
-) -> float:
-    """Of the positive class's probability: for the target, or for the best balanced accuracy."""
     if sensitivity is None:
-        return float(expit(_best_cut(logit(scores.clip(1e-15, 1 - 1e-15)), is_positive)))
-    # A new positive falls below the k-th lowest of n with the chance k / (n + 1).
-    positives = np.sort(scores[is_positive])
-    lowest = positives[max(_allowed_rank(len(positives), sensitivity), 1) - 1]
-    return float((scores[scores < lowest].max(initial=0) + lowest) / 2)
+        plain = CaseScores.of(labels, probabilities, logits.argmax(1), patients, positive)
+        if reason := _reason_for_no_threshold(scores, plain):
+            calibration.threshold, scores = None, plain
+            warnings.append(f"No threshold was set, since {reason}.")
+    else:
+        _require_better_than_chance(scores, sensitivity)
+        is_positive = labels == positive
+        found = softmax(logits[is_positive] / temperature, 1)[:, positive] >= threshold
+        interval = thresholds.sensitivity_interval(found, patients[is_positive])
+        calibration.positive_patients = positive_patients
+        calibration.sensitivity_interval = interval
+        calibration.specificity = scores.measures["specificity"].value
+    return Fitted(calibration, scores, warnings)
 
 
-def _best_cut(odds: Floats, is_positive: NDArray[np.bool_]) -> float:
-    """With both classes smoothed by Silverman's rule, as a few cases' best cut is mostly luck."""
-    cuts = np.linspace(odds.min(), odds.max(), CUTS)
-
-    def below(side: Floats) -> Floats:
-        width = max(1.06 * side.std() * len(side) ** -0.2, 1e-6)
-        return np.array([ndtr((cut - side) / width).mean() for cut in cuts])
-
-    gains = below(odds[~is_positive]) - below(odds[is_positive])
-    best = cuts[gains >= gains.max() - 1e-9]
-    return float(best[len(best) // 2])
+def _folds(labels: Labels, units: Labels) -> Labels:
+    """Deals the units in the order of their mean label, so that no fold takes a whole class."""
+    order = np.argsort(np.bincount(units, labels) / np.bincount(units), kind="stable")
+    return np.asarray(order.argsort()[units] % FOLDS)
 
 
-def _allowed_rank(positives: int, sensitivity: float) -> int:
-    return min(math.floor((positives + 1) * (1 - sensitivity) + 1e-9), positives)
-
-
-def _folds(labels: Labels, patients: Labels) -> Labels:
-    """Dealt in the order of their mean label, so that no fold takes all patients of a class."""
-    order = np.argsort(np.bincount(patients, labels) / np.bincount(patients), kind="stable")
-    return np.asarray(order.argsort()[patients] % FOLDS)
-
-
-def _require_enough(model: Model, labels: Labels, patients: Labels) -> None:
-    having = {name: len(set(patients[labels == n])) for n, name in enumerate(model.classes)}
-    if len(present := [name for name, count in having.items() if count]) < 2:
+def _require_two_classes(classes: Sequence[str], labels: Labels) -> None:
+    if (labels == labels[0]).all():
+        only = classes[labels[0]]
         raise UserError(
-            f"All these cases are {present[0]}, which cannot show where the classes part. Add "
-            f"cases of {' or '.join(name for name in having if name not in present)}."
+            f"All these cases are {only}, which cannot show where the classes part. Add cases of "
+            f"{' or '.join(name for name in classes if name != only)}."
         )
-    if (count := patients.max() + 1) < LEAST_PATIENTS:
+
+
+def _require_folds(classes: Sequence[str], labels: Labels, units: Labels, unit: str) -> None:
+    if (count := units.max() + 1) < LEAST_PATIENTS:
         raise UserError(
-            f"These cases are of {counted(count, 'patient')}, and cross-validation needs at least "
+            f"These cases are of {counted(count, unit)}, and cross-validation needs at least "
             f"{LEAST_PATIENTS}. Add patients, or check the group column."
         )
-    if len(having) == 2 and (rare := [name for name, count in having.items() if count < 2]):
+    if len(classes) > 2:
+        return
+    for label, name in enumerate(classes):
+        if len(np.unique(units[labels == label])) < 2:
+            raise UserError(
+                f"Only one {unit} has {name}, and cross-validation needs each class in at least "
+                "two. Add patients who have it."
+            )
+
+
+def _require_positive_patients(count: int, positive: str, sensitivity: float) -> None:
+    needed = thresholds.patients_needed(sensitivity)
+    if count >= needed:
+        return
+    problem = f"A sensitivity of {sensitivity:.1%} takes {needed:,} patients with {positive} to set"
+    if not count:
+        raise UserError(f"{problem}, and the patients of these cases are unknown. {NAME_PATIENTS}")
+    most = math.floor(100 * thresholds.best_sensitivity(count)) / 100
+    raise UserError(
+        f"{problem}, and these cases have {count:,}. More samples of the same patients do not "
+        f"help. Add patients, ask for at most {most:g}, or leave out --sensitivity."
+    )
+
+
+def _beats_chance(scores: CaseScores) -> bool:
+    """Tests, one-sided, whether the balanced accuracy is above a half."""
+    balanced = scores.measures["balanced_accuracy"]
+    if balanced.interval is None:  # The patients are unknown.
+        return balanced.value > 0.5
+    return bool(balanced.value - t_quantile(balanced.dof, LEVEL) * balanced.variance**0.5 > 0.5)
+
+
+def _require_better_than_chance(scores: CaseScores, sensitivity: float) -> None:
+    if not _beats_chance(scores):
+        found, passed = (scores.measures[name].value for name in ("sensitivity", "specificity"))
         raise UserError(
-            f"Only one patient has {rare[0]}, and cross-validation needs each class in at least "
-            "two. Add patients who have it."
+            f"These cases do not show that a threshold for a sensitivity of {sensitivity:.1%} is "
+            f"better than chance: on patients left out, its sensitivity was {found:.1%} and its "
+            f"specificity {passed:.1%}. Ask for less, add patients, or use a better model. "
+            "`histodg evaluate` shows the ROC curve."
         )
 
 
-def _doubts(model: Model, before: CaseScores, after: CaseScores) -> list[str]:
-    fitted, doubts = model.card.calibration, []
-    assert fitted
-    if len(fitted.domains) > 1:
+def _reason_for_no_threshold(with_threshold: CaseScores, without: CaseScores) -> str | None:
+    new, old = (scores.measures["balanced_accuracy"].value for scores in (with_threshold, without))
+    if new < old:
+        return "on the cases left out it did worse than the most probable class"
+    if not _beats_chance(with_threshold):
+        return "these cases do not show that one is better than chance"
+    return None
+
+
+def _doubts(calibration: Calibration) -> list[str]:
+    doubts = []
+    if calibration.patients is None:
+        doubts.append(
+            "The patients are unknown, so the gain has no interval and may look too good. "
+            + NAME_PATIENTS
+        )
+    if len(calibration.domains) > 1:
         doubts.append("One calibration serves all these domains. If they differ, fit one for each.")
-    if fitted.temperature > 0.99 * TEMPERATURES[1]:
+    if calibration.temperature > 0.99 * thresholds.TEMPERATURES[1]:
         doubts.append(
             "The model's confidence says nothing here, so all its probabilities have become "
             "nearly equal. Go by the `prediction` column."
         )
-    if target := fitted.sensitivity:
-        found = after.measures["sensitivity"]
-        if not _allowed_rank(positives := int(found.sizes.sum()), target):
-            doubts.append(
-                f"A sensitivity of {target:.1%} takes at least "
-                f"{math.ceil(target / (1 - target) - 1e-9):,} positive cases to set, and there "
-                f"are only {counted(positives, sample_noun(model))}. Expect less."
-            )
-        elif found.value < target:
-            doubts.append(
-                f"On patients left out, the sensitivity was {found.value:.1%}, below the target."
-            )
-    elif after.measures["balanced_accuracy"].value < before.measures["balanced_accuracy"].value:
-        doubts.append("The new threshold did worse on patients left out. Keep the first model.")
     return doubts

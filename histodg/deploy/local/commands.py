@@ -6,25 +6,28 @@ from typing import Unpack
 
 import pandas as pd
 
-from histodg._util.outputs import require_writable, write_output
-from histodg.deploy.card import ModelCard, read_card
+from histodg._util.outputs import output_lock, require_writable, write_output
 from histodg.deploy.local.calibration import Calibrated, calibrate_on, check_target
 from histodg.deploy.local.evaluation import Findings, findings_of
 from histodg.deploy.local.options import ReadingOptions
 from histodg.deploy.local.page import headlines, page, scores_table
 from histodg.deploy.local.reading import Input, scored_cases
-from histodg.deploy.model import Model, load_model
+from histodg.deploy.model import Model, as_model
+from histodg.deploy.overlap import find_overlap, record_calibration
 from histodg.deploy.tables import write_csv
 from histodg.errors import UserError
 from histodg.render.formats import printable, text_table
+from histodg.render.row_keys import RowKeys
 from histodg.workspace import Workspace
 
-EVALUATION_FILES = ("evaluation.html", "scores.csv", "predictions.csv")
+EVALUATION_FILES = ("evaluation.html", "scores.csv", "predictions.csv", "keys.csv")
 MOST_COLUMNS = 4
 
 
 @dataclass(frozen=True)
 class Evaluation:
+    """A model's scores on labelled cases, and the files that hold them."""
+
     findings: Findings
     files: list[Path]
 
@@ -41,16 +44,15 @@ class Evaluation:
         return self.findings.warnings
 
     def __str__(self) -> str:
-        narrow = len(self.findings.domains) <= MOST_COLUMNS
-        return "\n".join(
-            [
-                *[text_table(scores_table(self.findings))] * narrow,
-                *headlines(self.findings),
-                *(f"warning: {printable(warning)}" for warning in self.warnings),
-                *[f"Wrote {', '.join(map(str, self.files))}."] * bool(self.files),
-                self.findings.card.notice,
-            ]
-        )
+        lines = []
+        if len(self.findings.domains) <= MOST_COLUMNS:
+            lines.append(text_table(scores_table(self.findings)))
+        lines += headlines(self.findings)
+        lines += [f"warning: {printable(warning)}" for warning in self.warnings]
+        if self.files:
+            lines.append(f"Wrote {', '.join(map(str, self.files))}.")
+            lines.append("The last two name patients and files, so keep them in the lab.")
+        return "\n".join([*lines, self.findings.card.notice])
 
 
 def evaluate(
@@ -62,17 +64,25 @@ def evaluate(
     force: bool = False,
     **options: Unpack[ReadingOptions],
 ) -> Evaluation:
-    """Score labelled cases. The workspace lends its plug-ins, and only `out` writes files."""
+    """Scores labelled cases, and writes files only if `out` names a folder for them.
+
+    The workspace lends its plug-ins, and what it knows of the model's training data.
+    """
     files = [] if out is None else [Path(out) / name for name in EVALUATION_FILES]
-    _keep_inputs(files, model, source)
+    loaded = as_model(model, workspace)
+    _keep_inputs(files, loaded.path, source)
     require_writable(files, force=force)
-    loaded = model if isinstance(model, Model) else load_model(model, workspace)
     with scored_cases(loaded, source, _command("evaluate", model), options) as (cases, image_of):
-        findings = findings_of(loaded, cases, image_of)
+        overlap = find_overlap(loaded.card, cases.table, workspace)
+        findings = findings_of(loaded, cases, image_of, overlap)
     if files:
-        write_output(files[0], page(findings), force=force)
-        for table, file in zip((findings.scores, findings.predictions), files[1:], strict=True):
-            write_csv(table, file, force=force)
+        page_file, scores_file, predictions_file, keys_file = files
+        keys = RowKeys()
+        with output_lock(page_file):  # A page must never lie beside another evaluation's keys.
+            write_output(page_file, page(findings, keys), force=force)
+            write_output(keys_file, keys.csv(), force=force)
+            write_csv(findings.scores, scores_file, force=force)
+            write_csv(findings.predictions, predictions_file, force=force)
     return Evaluation(findings, files)
 
 
@@ -86,31 +96,22 @@ def calibrate(
     force: bool = False,
     **options: Unpack[ReadingOptions],
 ) -> Calibrated:
-    """A copy of the model for one site, saved to `out` if given. The first stays as it is."""
+    """Makes a copy of the model for one site, and saves it to `out` if that is given."""
     files = [] if out is None else [Path(out)]
-    _keep_inputs(files, model, source)
+    loaded = as_model(model, workspace)
+    _keep_inputs(files, loaded.path, source)
     require_writable(files, force=force)
-    loaded = model if isinstance(model, Model) else load_model(model, workspace)
     check_target(loaded, sensitivity)
-    earlier = read_card(files[0]) if files and files[0].exists() and not force else None
     with scored_cases(loaded, source, _command("calibrate", model), options) as (cases, _):
-        calibrated = calibrate_on(loaded, cases, sensitivity)
-    if earlier and _site_of(earlier) != _site_of(calibrated.model.card):
-        raise UserError(
-            f"{out} exists, and is another model, or this one for another site. Name another file "
-            "with --out, or add --force."
-        )
+        calibrated = calibrate_on(loaded, cases, sensitivity, workspace)
     for file in files:
         calibrated.model.save(file, force=force)
+    record_calibration(calibrated.model.card, cases.table, workspace)
     return calibrated
 
 
-def _site_of(card: ModelCard) -> object:
-    return card.members, card.calibration and card.calibration.domains
-
-
 def _keep_inputs(files: list[Path], *inputs: object) -> None:
-    """Also under --force, and whichever link leads to them."""
+    """Refuses to write over an input, also under --force or through a link."""
     given = [Path(path) for path in inputs if isinstance(path, str | Path)]
     for file in filter(Path.exists, files):
         if any(path.exists() and file.samefile(path) for path in given):

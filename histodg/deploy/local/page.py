@@ -5,26 +5,32 @@ import math
 import numpy as np
 
 from histodg._util.progress import counted
+from histodg.analysis.intervals import LEVEL
 from histodg.analysis.jackknife import known_mean, ratio
-from histodg.analysis.spread import LEVEL
 from histodg.analysis.tallies import ROC_GRID
 from histodg.deploy.familiarity import Judgement
-from histodg.deploy.local.evaluation import Findings
-from histodg.deploy.local.scores import TITLES, Jackknifed
+from histodg.deploy.local.evaluation import DomainResult, Findings
+from histodg.deploy.local.scores import TITLES, CaseScores
 from histodg.render.figures import BLUE, GREY, ORANGE, Picture, panels, style
 from histodg.render.formats import printable
 from histodg.render.pages import page_template
 from histodg.render.profiles import LEAST_SHARE
+from histodg.render.row_keys import RowKeys
 from histodg.render.table import NOTHING, UNDEFINED, Table, TableEntry, percent, words
 
 
-def page(findings: Findings) -> str:
+def page(findings: Findings, keys: RowKeys) -> str:
+    """Renders the page. It shows keys in place of patients and files, and adds them to `keys`."""
     pictures = {"scores": [_curves(findings)]}
+    tables = [scores_table(findings), _confusion_table(findings)]
+    if len(findings.worst_slides):
+        tables.append(_slide_table(findings, keys))
     return page_template("deploy/local/page.html.jinja").render(
         title=f"Evaluation of {findings.card.title}",
         findings=findings,
         headlines=headlines(findings),
-        tables=[scores_table(findings), _confusion_table(findings), *_slide_tables(findings)],
+        tables=tables,
+        row_keys=keys,
         pictures=pictures,
         svgs={picture.name: picture.render("svg") for picture in pictures["scores"]},
     )
@@ -35,45 +41,64 @@ def headlines(findings: Findings) -> list[str]:
     for domain, result in findings.domains.items():
         shown = "accuracy" if math.isnan(result.scores.measures[metric].value) else metric
         samples = counted(int(result.scores.confusion.sum()), findings.noun)
+        if result.patients is None:
+            cases = f"{samples}; patients unknown"
+        elif result.without_patient:
+            cases = f"{samples} of at least {counted(result.patients, 'patient')}"
+        else:
+            cases = f"{samples} of {counted(result.patients, 'patient')}"
         lines.append(
-            f"{printable(domain)}: {TITLES[shown]} {_estimate(result.scores.measures[shown]).text}"
-            f", on {samples} of {counted(result.patients, 'patient')}."
+            f"{printable(domain)}: {TITLES[shown]} {_estimate(result, shown).text}, on {cases}."
         )
     return lines
 
 
 def scores_table(findings: Findings) -> Table:
-    """A column a domain, as there is usually one."""
+    """Gives each domain a column, as there is usually one."""
     results = findings.domains.values()
     rows = [
-        [words(title), *(_estimate(result.scores.measures[name]) for result in results)]
+        [words(title), *(_estimate(result, name) for result in results)]
         for name, title in TITLES.items()
     ]
-    errors = (percent(result.scores.curves.calibration_error) for result in results)
-    rows.append([words("calibration error"), *errors])
+    notes = []
+    if any(result.scores.calibration_floor is not None for result in results):
+        rows.append([words("calibration error"), *(_calibration_error(r.scores) for r in results)])
+        notes.append(
+            "A calibration error below its floor may be luck: a perfect model shows it too."
+        )
     if findings.card.limit:
         rows.append([words("distance from training"), *(_far(r.arrival.batch) for r in results)])
-    return Table(
-        "scores",
-        f"Scores in %, with {LEVEL:.0%} intervals over patients",
-        ["measure", *findings.domains],
-        rows,
-    )
+    title = "Scores in %"
+    if any(result.patients for result in results):
+        title += f", with {LEVEL:.0%} intervals over patients"
+    return Table("scores", title, ["measure", *findings.domains], rows, notes)
 
 
-def _estimate(measure: Jackknifed) -> TableEntry:
+def _estimate(result: DomainResult, name: str) -> TableEntry:
+    measure = result.scores.measures[name]
     if math.isnan(measure.value):
         return TableEntry(UNDEFINED)
-    ends = measure.interval
-    span = f"{100 * ends[0]:.1f} to {100 * ends[1]:.1f}" if ends else "too few patients"
-    return TableEntry(f"{100 * measure.value:.1f} ({span})", measure.value, interval=ends)
+    text, ends = f"{100 * measure.value:.1f}", measure.interval
+    if ends:
+        text += f" ({100 * ends[0]:.1f} to {100 * ends[1]:.1f})"
+    elif result.patients:
+        text += " (too few patients)"
+    return TableEntry(text, measure.value, interval=ends)
+
+
+def _calibration_error(scores: CaseScores) -> TableEntry:
+    """Shows the error only beside its floor, without which it cannot be read."""
+    if scores.calibration_floor is None:
+        return TableEntry(NOTHING)
+    error = scores.curves.calibration_error
+    return TableEntry(f"{100 * error:.1f} (floor {100 * scores.calibration_floor:.1f})", error)
 
 
 def _far(judgement: Judgement | None) -> TableEntry:
     if judgement is None:
         return TableEntry(NOTHING)
     text = f"{judgement.distance:z.1f} (limit {judgement.limit:z.1f})"
-    return TableEntry("unlike: " * judgement.unlike + text, judgement.distance)
+    return TableEntry(f"unlike: {text}" if judgement.unlike else text, judgement.distance)
 
 
 def _count(number: int) -> TableEntry:
@@ -91,25 +116,25 @@ def _confusion_table(findings: Findings) -> Table:
     return Table("confusion", f"What each {findings.noun} is called", header, rows)
 
 
-def _slide_tables(findings: Findings) -> list[Table]:
-    of_patches = findings.card.bags is None
-    rows = [
-        [
-            *(words(row.domain), words(row.slide)),
-            *[_count(row.samples), _count(row.wrong)] * of_patches,
-            words(f"{row.label}, called {row.prediction}"),
-            percent(row.right),
-            _far(findings.domains[row.domain].arrival.slides.get(row.slide)),
-        ]
-        for row in findings.worst_slides.itertuples()
-    ]
-    header = [
-        "domain",
-        *(["slide or patient", "patches", "wrong", "usual mistake"] * of_patches),
-        *(["slide", "mistake"] * (not of_patches)),
-        *("% given to the right class", "distance from training"),
-    ]
-    return [Table("slides", "The worst slides", header, rows)] * bool(rows)
+def _slide_table(findings: Findings, keys: RowKeys) -> Table:
+    of_patches, rows = findings.card.bags is None, []
+    for row in findings.worst_slides.itertuples():
+        if of_patches and row.slide == row.group:
+            key = keys.patient(row.group)
+        else:
+            key = keys.sample(row.slide, row.domain, row.group)
+        entries = [words(row.domain), words(key)]
+        if of_patches:
+            entries += [_count(row.samples), _count(row.wrong)]
+        judgement = findings.domains[row.domain].arrival.slides.get(row.slide)
+        mistake = words(f"{row.label}, called {row.prediction}")
+        rows.append([*entries, mistake, percent(row.right), _far(judgement)])
+    if of_patches:
+        middle = ["slide or patient", "patches", "wrong", "usual mistake"]
+    else:
+        middle = ["slide", "mistake"]
+    header = ["domain", *middle, "% given to the right class", "distance from training"]
+    return Table("slides", "The worst slides", header, rows)
 
 
 @style()
