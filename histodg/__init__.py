@@ -1,5 +1,6 @@
 """Benchmark domain-generalization algorithms on pathology data. Start with `Study`."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -75,3 +76,8 @@ def __getattr__(name: str) -> object:
 
 def __dir__() -> list[str]:
     return [*__all__, "__version__"]
+
+
+# A workspace's stage may be an earlier release's, whose next import would fail without a cause.
+if "stages" in sys.modules:
+    import_module("histodg.migrations.old_stages").refuse_old_stage()

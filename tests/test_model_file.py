@@ -108,7 +108,7 @@ def test_a_backbone_s_folder_is_not_in_the_model(packed, tmp_path):
     assert str(tmp_path).encode() not in (tmp_path / "model").read_bytes()
     card = load_model(tmp_path / "model").card
     assert (card.backbone, card.untrained) == ("vit", False)
-    assert (packed.local / "runs" / card.run).is_dir()
+    assert (packed.local / "runs" / card.spec.key).is_dir()
 
 
 @pytest.mark.parametrize("rule", ["mtl", "arm"])

@@ -40,21 +40,18 @@ class Member(BaseModel):
     spec: RunSpec
     step: int
     validation: dict[str, Scores]
-    run: str = ""
-    """The run's key. `spec.key` differs from it where the spec has lost a folder's path."""
 
     @model_validator(mode="after")
     def _drop_folders_of_the_run(self) -> Self:
         spec = self.spec
-        self.run = self.run or spec.key
         backbone = without_folders(spec.protocol.backbone)
-        self.spec = spec.model_copy(
-            update={
-                "method": "+".join(map(without_folders, spec.method.split("+"))),
-                "hparams": without_folders(spec.hparams),
-                "protocol": spec.protocol.model_copy(update={"backbone": backbone}),
-            }
-        )
+        public = {
+            "method": "+".join(map(without_folders, spec.method.split("+"))),
+            "hparams": without_folders(spec.hparams),
+            "protocol": spec.protocol.model_copy(update={"backbone": backbone}),
+        }
+        if any(value != getattr(spec, name) for name, value in public.items()):
+            self.spec = spec.model_copy(update={**public, "planned_key": spec.key})
         return self
 
 
@@ -93,7 +90,7 @@ class HeldOut(BaseModel):
 class ModelCard(Member, Stored):
     """What a model takes, what it learnt from, and how well it did.
 
-    `spec`, `step`, `validation` and `run` describe the run that validation chose, or an ensemble's
+    `spec`, `step` and `validation` describe the run that validation chose, or an ensemble's
     first member.
     """
 
@@ -150,7 +147,7 @@ class ModelCard(Member, Stored):
 
     @property
     def members(self) -> list[Member]:
-        first = Member(spec=self.spec, step=self.step, validation=self.validation, run=self.run)
+        first = Member(spec=self.spec, step=self.step, validation=self.validation)
         return [first, *self.others]
 
     @property
@@ -195,7 +192,7 @@ class ModelCard(Member, Stored):
 
     def is_same_model(self, other: "ModelCard") -> bool:
         """Tells whether both have the same checkpoints of the same runs, and one calibration."""
-        ours, theirs = ([(m.run, m.step) for m in card.members] for card in (self, other))
+        ours, theirs = ([(m.spec.key, m.step) for m in card.members] for card in (self, other))
         return ours == theirs and self.calibration == other.calibration
 
     def with_scale(self, patch_mpp: float | None) -> Self:

@@ -135,7 +135,7 @@ def appearance(pixels: Tensor) -> Tensor:
 
 
 def _gaussians(domains: Sequence[Tensor]) -> dict[str, Tensor]:
-    """Fits probabilistic PCA: each domain's main axes, and one variance for the other directions."""
+    """Fits probabilistic PCA: each domain's main axes, and one variance for all the rest."""
     scale = torch.cat([rows - rows.mean(0) for rows in domains]).square().mean(0).sqrt()
     scale = scale.clamp_min(0.01 * scale.mean() + 1e-12)
     width = len(scale)

@@ -191,7 +191,7 @@ def _used_rows(card: ModelCard, index: Index) -> Rows:
 
 
 def _file(card: ModelCard, purpose: Purpose, workspace: Workspace) -> Path:
-    name = card.run
+    name = card.spec.key
     if purpose == "calibration" and (fitted := card.calibration):
         name += "-" + digest([fitted.temperature, fitted.threshold, fitted.domains])
     return workspace.local / "known-cases" / f"{name}.json"

@@ -51,7 +51,7 @@ def fit_model(
     # `save` would refuse it too, but only after the training.
     if file and earlier:
         runs = runs_of(resolved, description, chosen, [[]])
-        if earlier.run not in {run.key for run in runs}:
+        if earlier.spec.key not in {run.key for run in runs}:
             raise another_model(file, earlier)
     model = fit(method, chosen, workspace)
     if file:

@@ -12,8 +12,7 @@ from histodg.algorithms.randomness import seeded
 from histodg.config import Metric, Settings, describe_defaults, load_settings
 from histodg.dataset import DatasetInfo
 from histodg.deploy.card import BagInput, Member, ModelCard
-from histodg.deploy.fitting.held_out import held_out_scores
-from histodg.deploy.fitting.precedent import unlike_the_runs
+from histodg.deploy.fitting.compared_runs import held_out_scores, unlike_the_runs
 from histodg.deploy.fitting.training_data import learn_checks
 from histodg.deploy.model import Model
 from histodg.deploy.networks import FROZEN_PREFIX, member_prefix
@@ -58,7 +57,8 @@ def fit(method: str, settings: Settings | None = None, workspace: Workspace | No
     resolved.backbone.check()
     check_selectable(settings, workspace)
     specs = list(runs_of(resolved, description, settings, held_out=[[]]))
-    if warning := unlike_the_runs(specs[0], workspace, bool(resolved.method.recipe)):
+    held_out = held_out_scores(resolved, description, settings, workspace)
+    if held_out is None and (warning := unlike_the_runs(specs[0], settings, workspace)):
         say(f"warning: {warning}")
     train_runs(specs, settings, workspace, workers=1)
     chosen = _members(specs, settings, workspace)
@@ -74,7 +74,7 @@ def fit(method: str, settings: Settings | None = None, workspace: Workspace | No
         metric=settings.report.main_metric,
         ensemble=settings.report.ensemble if others else None,
         others=others,
-        held_out=held_out_scores(resolved, description, settings, workspace),
+        held_out=held_out,
     )
     weights = {
         member_prefix(number) + name: tensor
