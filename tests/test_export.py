@@ -92,7 +92,8 @@ def run_as_wsinfer(folder, images):
     )
     network = torch.jit.load(folder / "torchscript_model.pt")
     # WSInfer moves the network to a GPU, and the graph's constants would stay behind.
-    for constant in network.inlined_graph.findAllNodes("prim::Constant"):
+    graph = network.inlined_graph
+    for constant in graph.findAllNodes("prim::Constant"):
         value = constant.output().toIValue()
         assert not isinstance(value, torch.device) and not (torch.is_tensor(value) and value.ndim)
     batch = torch.stack([prepare(PIL.Image.fromarray(image)) for image in images])
