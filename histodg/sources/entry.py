@@ -42,7 +42,7 @@ class Entry:
 
     @property
     def name(self) -> str:
-        """As if a bundle were a folder."""
+        """The sample's path, as if a bundle were a folder."""
         return f"{self.path}/{self.member or self.row}" if self.column else self.path
 
     @property

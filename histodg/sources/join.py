@@ -166,7 +166,10 @@ def _tables(path: Path, ways: Sequence[Read], named: set[str]) -> list[_Table]:
             for number, cells in read()
             if number > row and not is_filler(cells) and cells != header
         ]
-        tables.append(_Table(str(path), sheet, row, header, body))
+        if body:
+            tables.append(_Table(str(path), sheet, row, header, body))
+    if not tables:
+        raise UserError(f"{path} has no rows below a header, so there is nothing to join.")
     return tables
 
 
@@ -347,7 +350,7 @@ def _account_for_rows(
     ]
     _require_same_padding(tables, key, alone)
     if not matches:
-        own, other = (listing(column.cells, 2) or "no rows" for column in key[0])
+        own, other = (listing(column.cells, 2) for column in key[0])
         raise UserError(
             f"No {_key_name(key)} of {tables[0].title} ({own}) is in {tables[1].title} ({other}). "
             "Spell them alike, or name other columns with --join-on."

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from histodg._util.progress import counted, say
+from histodg._util.wording import listing
 from histodg.errors import UserError
 from histodg.sources.bags.namesakes import without_tool_folders
 from histodg.sources.columns import column_option
@@ -32,6 +33,7 @@ from histodg.sources.table import Rows
 Levels = tuple[str, ...]
 """The names of the folders above a file, from the top."""
 
+_TABLES = (".csv", ".tsv", ".xlsx")
 _NUMBERED_SLIDE = re.compile(r"(slide|wsi|scan|section|image|img|roi|s)\d+")
 _NUMBERED_PATIENT = re.compile(r"(patient|case|subject|sample|pt|p)\d+")
 
@@ -98,9 +100,14 @@ def _samples(root: Path, paths: list[str], choices: Choices, slides: Collection[
     if others := [path for path in candidates(paths, choices) if path not in taken]:
         say(f"note: Ignored {counted(len(others), 'file')} of other types, such as {others[0]}.")
         choices.left_out.update(dict.fromkeys(map(tidy, others), "it is another type of file"))
-    for path in paths:
-        if "/" not in path and path not in taken and is_image(path):
-            choices.left_out[tidy(path)] = "it lies in no domain's folder"
+    beside = [path for path in paths if "/" not in path and path not in taken]
+    for path in filter(is_image, beside):
+        choices.left_out[tidy(path)] = "it lies in no domain's folder"
+    if tables := [path for path in beside if path.lower().endswith(_TABLES)]:
+        say(
+            f"note: Read the folders, and not {listing(tables, 3)}. If a table names the patients, "
+            "give it as the source."
+        )
     return samples
 
 

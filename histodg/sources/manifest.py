@@ -163,6 +163,8 @@ def read_entries(
             if isinstance(problem, _NoLabel):
                 stand_ins.append(problem.label)
     if problems:
+        # A column of ages is refused as such, and not for its gaps.
+        _require_classes(title, header, entries)
         raise _unusable(title, problems, stand_ins)
     return entries
 
@@ -172,8 +174,7 @@ def finish(title: str, entries: list[Entry], header: Header, labels: LabelMap) -
     if not labels.uses:
         raise UserError(f"{title} has a header and no rows. Add a row for each file.")
     names = list({entry.label for entry in entries})
-    if template := header.roles().get("label"):
-        _require_classes(title, header.cells[template.fields[0][0]], names)
+    _require_classes(title, header, entries)
     labels.report("patch" if all(e.column or is_image(e.path) for e in entries[:1]) else "row")
     if dashes := [entry for entry in entries if is_lone_dash(entry.label, names)]:
         raise _unusable(title, [f"{e.where}: the label '-' {_STANDS}" for e in dashes], ["-"])
@@ -181,8 +182,12 @@ def finish(title: str, entries: list[Entry], header: Header, labels: LabelMap) -
         group_slides_by_patient(entries)
 
 
-def _require_classes(title: str, column: str, labels: Sequence[str]) -> None:
-    values = sorted(set(map(class_name, labels)))
+def _require_classes(title: str, header: Header, entries: Sequence[Entry]) -> None:
+    template = header.roles().get("label")
+    if template is None:
+        return
+    column = header.cells[template.fields[0][0]]
+    values = sorted(set(map(class_name, {entry.label for entry in entries})))
     if is_measurement(column, values):
         raise UserError(
             f"{title}: {column} holds {len(values):,} different numbers ({listing(values, 4)}), "

@@ -35,7 +35,7 @@ _CAMELYON16_SLIDE = re.compile(
 
 
 def tidy(text: str) -> str:
-    """Text as it looks: composed accents, single spaces, nothing invisible."""
+    """Return text as it looks, with composed accents, single spaces and nothing invisible."""
     if not text.isascii():
         # A file name that is not UTF-8 arrives with surrogates, which no file could store.
         raw = text.encode(errors="surrogateescape")
@@ -48,7 +48,7 @@ def tidy(text: str) -> str:
 
 
 def class_name(label: str) -> str:
-    """`Non-Tumour` and `non tumor` are both `non_tumor`. The signs of -1 and HER2- stay."""
+    """Spell a label as it is stored: `Non-Tumour` is `non_tumor`, and HER2- keeps its sign."""
     name = tidy(label).lower().replace("tumour", "tumor")
     name = re.sub(r"(?<=[^\W_])[\s_\u2010-\u2014-]+(?=[^\W_])", "_", name)
     return re.sub(r"^(-?\d+)[.,]0+$", r"\1", name).replace("nontumor", "non_tumor")
@@ -63,7 +63,7 @@ def squashed(name: str) -> str:
 
 
 def class_names(labels: Iterable[str]) -> dict[str, str]:
-    """The stored name of each label. Of `look_alike` and `lookalike`, the spaced one is kept."""
+    """Return each label's stored name. `look_alike` and `lookalike` both get the spaced one."""
     spellings = set(labels)
     by_length = sorted({class_name(label) for label in spellings}, key=lambda n: (len(n), n))
     kept = {squashed(name): name for name in by_length}
@@ -91,6 +91,7 @@ def unify_spelling(entries: Sequence[Entry]) -> None:
 
 
 def positive_class(classes: Sequence[str], named: str | None) -> str | None:
+    """Return the class to detect, which is named or has a usual name. Many classes have none."""
     if len(classes) > 2:
         if named is not None:
             raise UserError(
@@ -113,7 +114,7 @@ def positive_class(classes: Sequence[str], named: str | None) -> str | None:
 
 
 def split_name(name: str) -> str:
-    """`train` for `Training set`, `val` for `valid`, and so on; "" for any other name."""
+    """Return the split that a name such as `Training set` or `valid` means, or ""."""
     found = _SPLIT.fullmatch(class_name(name))
     return found[1] if found else ""
 
@@ -124,7 +125,7 @@ def tcga_case(name: str) -> str:
 
 
 def recognized_group(path: str) -> str:
-    """The patient in a TCGA or CAMELYON name, or ""."""
+    """Return the patient in a TCGA or CAMELYON name, or ""."""
     # Only the file's name and its folder's: higher folders may be named after anything.
     for name in reversed(path.split("/")[-2:]):
         if case := tcga_case(name):
@@ -141,7 +142,7 @@ def from_tcga(entries: Iterable[Entry]) -> bool:
 
 
 def patients_of_slides(entries: Iterable[Entry]) -> dict[str, str]:
-    """For the groups that are one of a patient's several slides, the patient that names show."""
+    """Return the patient of each group whose name, or files' names, show it to be one slide."""
     shown: dict[str, set[str]] = defaultdict(set)
     for entry in entries:
         if entry.group and "" not in shown[entry.group]:
@@ -168,7 +169,7 @@ def _regroup(entries: Sequence[Entry], patients: dict[str, str]) -> None:
 
 
 def unify_groups(entries: Sequence[Entry]) -> None:
-    """Within a domain, p17 and P-17 are one patient. Leading zeros tell patients apart."""
+    """Merge a domain's groups such as p17 and P-17. Leading zeros tell patients apart."""
     first: dict[tuple[str, str], str] = {}
     spellings = {
         (domain, group): first.setdefault((domain, squashed(group)), group)

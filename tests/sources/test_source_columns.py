@@ -248,7 +248,7 @@ def cohort(tmp_path, **columns):
 @pytest.mark.parametrize(
     ("name", "values"),
     [
-        ("age", [50, 60, 70, "90+"] * 6),
+        ("age", [50, 60, 70, "90+", "", "NA"] * 4),
         ("OS.time", list(range(24))),
         ("Alter", list(range(40, 52)) * 2),
         ("purity", [n / 25 for n in range(24)]),

@@ -171,3 +171,7 @@ def test_tables_are_joined_by_the_patient_before_a_column_named_group(tmp_path):
     slides = saved(tmp_path / "s.csv", {"group": "treated"} | SLIDES)
     clinical = saved(tmp_path / "c.csv", {"group": "treated"} | CLINICAL)
     assert read(slides, join=clinical, columns={"group": "PATIENT"}) == EXPECTED
+
+
+def test_a_second_table_without_rows(slides, tmp_path):
+    assert "no rows" in refused(slides, join=write_table(tmp_path / "c.csv", [], list(CLINICAL)))
