@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from histodg.doctor.examination import Examination
     from histodg.render.report import Report
     from histodg.sources.fingerprint import Source
-    from histodg.sources.options import AddOptions
+    from histodg.sources.options import AddOptions, Assignments
     from histodg.sweep.options import Slurm, SweepOptions
     from histodg.sweep.reporting import ReportOptions
     from histodg.sweep.status import Status
@@ -187,16 +187,24 @@ class Study:
     def predict(
         self,
         model: Model | str | Path,
-        source: str | Path,
+        source: str | Path | DataFrame,
         *,
         out: str | Path | None = None,
         mpp: float | None = None,
         patch_mpp: float | None = None,
+        resize: bool = False,
         min_tissue: float | None = None,
-        bits: int | None = None,
+        bits: int | Assignments | None = None,
+        column: Assignments | None = None,
+        files: str | Path | Sequence[str | Path] | None = None,
+        sheet: str | None = None,
+        slides: str | Path | None = None,
         force: bool = False,
     ) -> Prediction:
-        """Score patches, a slide, or a folder or manifest of slides. Only `out` writes files."""
+        """Score patches, slides or feature files, read as `add` reads them but without labels.
+
+        The options are those of `histodg predict`. Only `out` writes files.
+        """
         from histodg.deploy.prediction.command import predict
 
         return predict(
@@ -206,8 +214,13 @@ class Study:
             out=out,
             mpp=mpp,
             patch_mpp=patch_mpp,
+            resize=resize,
             min_tissue=min_tissue,
             bits=bits,
+            column=column,
+            files=files,
+            sheet=sheet,
+            slides=slides,
             force=force,
         )
 

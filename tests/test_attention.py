@@ -17,8 +17,8 @@ from histodg.deploy.prediction.attention import AttentionMap
 from histodg.deploy.prediction.command import predict
 from histodg.planning.specs import ResolvedMethod
 from histodg.shards.bags import BagReader
+from histodg.sources.slides import tiles as slide_tiles
 from histodg.training.machine_use import MachineUse
-from histodg.training.slides import tiles as slide_tiles
 from histodg.training.slides.bags import SlideBags
 from histodg.workspace.scaffold import create_workspace
 

@@ -126,7 +126,9 @@ def test_the_command_scores_a_folder_of_mixed_files(model_file, images, tmp_path
     large = PIL.Image.fromarray(images[2]).resize((60, 60))
     large.save(tmp_path / "in" / "süb" / "c.png")
     arguments = ["predict", model_file, tmp_path / "in", "--out", tmp_path / "scores.csv"]
-    assert "research only" in CliRunner().invoke(app, [*map(str, arguments)]).output
+    refusal = CliRunner().invoke(app, [*map(str, arguments)]).exception
+    assert "süb/c.png is 60 px, the model's patches are 24 px" in str(refusal)
+    assert "research only" in CliRunner().invoke(app, [*map(str, arguments), "--resize"]).output
     rows = list(csv.DictReader((tmp_path / "scores.csv").read_text().splitlines()))
     assert [row["path"] for row in rows] == ["'=a.png", "b.TIF", "süb/c.png"]
     expected = load_model(model_file).predict([*images[:2], np.array(large)])
@@ -143,26 +145,38 @@ def test_patches_of_another_scanner_are_scored_at_the_training_scale(model_file,
         predict_folder(model, tmp_path, mpp=0.25, patch_mpp=0.5)
 
 
-@pytest.mark.parametrize("bits", [10, 14])
-def test_a_folder_has_one_bit_depth(model_file, images, tmp_path, capsys, bits):
-    shown = [images[0], images[1] // 2 if bits == 14 else images[1] // 8]
-    for number, image in enumerate(shown):
-        tifffile.imwrite(tmp_path / f"{number}.tif", image.astype(np.uint16) << (bits - 8))
+def test_a_file_s_bit_depth_is_asked_for_and_depends_on_no_other(model_file, images, tmp_path):
+    for bits, image in zip((12, 14, 16), images, strict=False):
+        (tmp_path / f"site{bits}").mkdir()
+        tifffile.imwrite(tmp_path / f"site{bits}" / "a.tif", image.astype(np.uint16) << (bits - 8))
     model = load_model(model_file)
-    scores = predict_folder(model, tmp_path)["p_tumor"].tolist()
-    assert scores == pytest.approx(model.predict(shown)[:, 1], abs=1e-6)
-    assert f"read as {bits}-bit" in capsys.readouterr().err
+    for bits, message in [
+        (None, r"(?s)site12: 1 image.*site14: 1 image.*--bits site12=12"),
+        (12, r"site14/a.tif has values up to .* do not fit in the 12 bits"),
+        (32, "--bits cannot be 32"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            predict_folder(model, tmp_path, bits=bits)
+    scores = predict_folder(model, tmp_path, bits={"site12": 12, "site14": 14})["p_tumor"]
+    assert scores.tolist() == pytest.approx(model.predict(images[:3])[:, 1], abs=1e-6)
+    alone = predict_folder(model, tmp_path / "site14", bits=14)["p_tumor"]
+    assert alone[0] == pytest.approx(scores[1], abs=1e-6)
 
 
-def test_given_bits_take_the_place_of_the_guess(model_file, images, tmp_path, capsys):
-    dark = images[0] // 4
-    tifffile.imwrite(tmp_path / "dark.tif", dark.astype(np.uint16) << 4)
+def test_the_scale_that_a_patch_states_wins(model_file, images, tmp_path):
+    def write(pixels):
+        scale = {"axes": "YXS", "PhysicalSizeX": 0.5, "PhysicalSizeY": 0.5}
+        tifffile.imwrite(tmp_path / "a.tif", pixels, ome=True, metadata=scale)
+
     model = load_model(model_file)
-    scores = predict_folder(model, tmp_path, bits=12)["p_tumor"].tolist()
-    assert scores == pytest.approx(model.predict([dark])[:, 1], abs=1e-6)
-    assert "guess" not in capsys.readouterr().err
-    with pytest.raises(UserError, match="--bits cannot be 32"):
-        predict_folder(model, tmp_path, bits=32)
+    write(np.pad(images[0], ((6, 6), (6, 6), (0, 0))))
+    for given in (None, 0.25):
+        table = predict_folder(model, tmp_path, mpp=given, patch_mpp=0.5)
+        assert table["p_tumor"][0] == pytest.approx(model.predict(images[:1])[0, 1], abs=1e-6)
+    write(np.tile(images[0], (3, 3, 1)))
+    with pytest.raises(UserError, match="it is 36 µm wide, and a training patch is 12 µm"):
+        predict(None, model, tmp_path, patch_mpp=0.5, resize=True)
+    assert len(predict(None, model, tmp_path, patch_mpp=0.5, min_tissue=0).table) == 9
 
 
 def test_a_model_that_only_guesses_says_so(packed):
@@ -226,7 +240,7 @@ def test_predict_never_overwrites_annotations(model_file, images, tmp_path, monk
 
     with monkeypatch.context() as patch:
         # The refusal comes before any work.
-        patch.delattr("histodg.deploy.prediction.command.load_model")
+        patch.delattr("histodg.deploy.prediction.command.as_model")
         assert "a.geojson has no marker" in str(run())
     assert drawn.read_text() == "a pathologist's" and not (tmp_path / "a.csv").exists()
     assert run("--force") is None and run() is None

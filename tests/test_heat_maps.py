@@ -2,7 +2,6 @@
 
 import numpy as np
 import pandas as pd
-import PIL.Image
 import pytest
 import tifffile
 from generated_slides import generate_slides, write_slide
@@ -14,9 +13,10 @@ from histodg.deploy import fit, load_model, predict_slide
 from histodg.deploy.prediction import slide_batch
 from histodg.deploy.prediction.command import predict
 from histodg.deploy.prediction.heat_maps import COLOUR_MAP, OPACITY, TiledSlide, scale_bar
-from histodg.deploy.prediction.slide_list import find_slides
+from histodg.deploy.prediction.reading import samples_for
+from histodg.deploy.prediction.slide_results import slide_inputs
 from histodg.errors import UserError
-from histodg.training.slides import tiles as slide_tiles
+from histodg.sources.slides import tiles as slide_tiles
 
 SCALE = {"patch_mpp": 0.5}
 
@@ -88,12 +88,23 @@ def test_the_summary_has_a_row_for_every_slide_of_a_manifest(patch_model, slides
         "gone": True,
         "site_a_slide_00": False,
     }
+    written = [file for file in (tmp_path / "out").rglob("*") if file.is_file()]
+    assert not any(bytes(tmp_path) in file.read_bytes() for file in written)
     tiles, row = pd.read_csv(tmp_path / "out" / "bare.csv"), summary.loc["bare"]
     assert row.equals(summary.loc["site_a_slide_00"]) and row["tiles"] == 4
     assert row["share_tumor"] == (tiles["prediction"] == "tumor").mean()
     assert row["mean_p_tumor"] == pytest.approx(tiles["p_tumor"].mean(), abs=1e-5)
     assert row["distance"] == pytest.approx(tiles["distance"].mean(), rel=1e-4, abs=1e-5)
     assert row["unlike"] == (row["distance"] > row["limit"])
+
+
+@pytest.mark.slow
+def test_a_given_scale_serves_only_slides_that_state_none(patch_model, slides):
+    write_slide(slides / "bare.svs", tifffile.imread(slides / "site_a_slide_00.svs"), mpp=None)
+    tiles = predict(None, patch_model, slides, mpp=1, min_tissue=0, **SCALE).slides["tiles"]
+    assert tiles.tolist() == [64, 16, 16]
+    listed = pd.DataFrame({"path": [slides / "site_a_slide_00.svs"], "mpp": [1]})
+    assert len(predict(None, patch_model, listed, min_tissue=0, **SCALE).table) == 64
 
 
 @pytest.mark.parametrize(
@@ -104,17 +115,18 @@ def test_the_summary_has_a_row_for_every_slide_of_a_manifest(patch_model, slides
         ("My slides\n\nfile name\tmpp\n/scans/a.1.svs\t0.25\n", ["a.1"]),
     ],
 )
-def test_a_manifest_needs_only_its_slides(tmp_path, text, names):
+def test_a_manifest_needs_only_its_slides(patch_model, tmp_path, text, names):
     (tmp_path / "new.csv").write_text(text)
-    assert [slide.name for slide in find_slides(tmp_path / "new.csv")] == names
+    with samples_for(patch_model.card, tmp_path / "new.csv", [], {}, labelled=False) as (_, found):
+        assert [slide.name for slide in slide_inputs(found)] == names
 
 
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("a.svs\nb.svs\n", "no column of slides"),
+        ("a.svs\nb.svs\n", "no header|no column for path"),
         ("path\n", "no rows"),
-        ("path,domain,label\na.png,x,y\n", "lists patches"),
+        ("path\na.png\n", "would replace"),
         ("path,mpp\na.svs,20x\n", "row 2: mpp '20x'"),
         ("path,mpp\na.svs,0.5\na.svs,0.25\n", "twice"),
         ("path\nsummary.svs\n", "would be called summary.csv"),
@@ -122,10 +134,10 @@ def test_a_manifest_needs_only_its_slides(tmp_path, text, names):
     ],
 )
 def test_a_wrong_manifest_is_refused(patch_model, tmp_path, text, message):
-    PIL.Image.new("RGB", (96, 96)).save(tmp_path / "a.png")
     (tmp_path / "new.csv").write_text(text)
+    out = tmp_path / "new.csv" if "png" in text else tmp_path
     with pytest.raises(UserError, match=message):
-        predict(None, patch_model, tmp_path / "new.csv", out=tmp_path, force=True)
+        predict(None, patch_model, tmp_path / "new.csv", out=out, force=True)
 
 
 @pytest.mark.parametrize(

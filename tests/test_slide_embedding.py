@@ -1,7 +1,6 @@
 """The bags that the embed stage makes of whole slides."""
 
 import os
-import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -13,7 +12,7 @@ import tifffile
 import torch
 import webdataset
 from generated_slides import GLASS, add_slides, generate_slides, write_slide
-from small import settings_with
+from small import settings_with, use_tiny
 
 from histodg.algorithms.distributed import CPU
 from histodg.errors import UserError
@@ -22,11 +21,11 @@ from histodg.runs.features import Making, export_features, store_of
 from histodg.shards.bags import BagReader
 from histodg.shards.streaming import open_or_stream
 from histodg.sources.slides import slide as slide_reading
+from histodg.sources.slides import tiles as slide_tiles
 from histodg.stages import experiment
 from histodg.stain.augmenters import RandStainNA
 from histodg.training.frozen.encoder import frozen_backbone
 from histodg.training.machine_use import MachineUse
-from histodg.training.slides import tiles as slide_tiles
 from histodg.training.slides import views as slide_views
 from histodg.training.slides.bags import SlideBags
 from histodg.training.stored_features import are_features_intact
@@ -183,8 +182,7 @@ def test_damaged_tiles_are_left_out_only_where_that_is_allowed(workspace, slides
 
 
 def test_the_stage_puts_out_the_bags_that_runs_read(workspace, slides, opened):
-    text = workspace.params.read_text().replace("dataset: demo", "dataset: mine")
-    workspace.params.write_text(re.sub(r"(?m)^algorithms: .*", "algorithms: [HEDJitter]", text))
+    use_tiny(workspace.root, dataset="mine", algorithms=["HEDJitter"])
     experiment.embed()
     shutil.rmtree(store_of(workspace))
     assert len(by_slide(embed(workspace, "HEDJitter"), view=2)) == 2 and len(opened) == 4

@@ -1,13 +1,16 @@
 """Slide-level models: fitted on feature files or on slides, and used on both."""
 
 import json
+from pathlib import Path
 
 import h5py
 import numpy as np
 import pandas as pd
 import pytest
+import shapely
+import tifffile
 from generated_slides import add_slides, generate_slides
-from small import settings_with, with_own_store
+from small import settings_with
 from small_bags import WIDTH, bag_settings, bag_workspace, samples
 
 from histodg.config import parse_settings
@@ -16,8 +19,7 @@ from histodg.deploy.card import read_card
 from histodg.deploy.fitting.training_data import check_parts
 from histodg.deploy.local.commands import calibrate, evaluate
 from histodg.deploy.prediction.command import predict
-from histodg.deploy.prediction.feature_files import find_feature_files
-from histodg.deploy.prediction.inputs import slides_in
+from histodg.deploy.prediction.reading import samples_for
 from histodg.errors import UserError
 from histodg.runs.predictions import score
 from histodg.training.splits import split_bags, split_domain
@@ -91,9 +93,42 @@ def test_predict_finds_the_files_in_a_folder_that_add_finds(model_file, tmp_path
     for name in ("h5_files/a.h5", "pt_files/a.pt", "patches/a.h5", "b.svs", "c.qptiff"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
-    found = find_feature_files(tmp_path, read_card(model_file))
-    assert [slide.path for slide in found] == [tmp_path / "h5_files" / "a.h5"]
-    assert sorted(slide.name for slide in slides_in(tmp_path)) == ["b.svs", "c.qptiff"]
+    card = read_card(model_file)
+    of_pixels = card.model_copy(update={"bags": None})
+    for model, expected in [(card, ["h5_files/a.h5"]), (of_pixels, ["b.svs", "c.qptiff"])]:
+        with samples_for(model, tmp_path, [], {}, labelled=False) as (_, found):
+            assert [entry.path for entry in found.entries] == expected
+
+
+def test_features_of_another_scale_are_refused(model_file, tmp_path):
+    model = load_model(model_file)
+    model.card.bags.tile_microns = 128
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["feats"], file["coords"] = np.ones((2, WIDTH), "f4"), [(0, 0), (512, 0)]
+        file.attrs.update(unit="um", tile_size_um=512)
+    with pytest.raises(UserError, match=r"tiles are 512 µm wide, but .* tiles of 128 µm"):
+        predict(None, model, tmp_path)
+
+
+@pytest.mark.slow
+def test_attention_counts_from_the_scanned_region_of_the_slide(model_file, tmp_path, capsys):
+    """This Leica slide's scanned region starts at 320,192."""
+    leica = (Path(__file__).parent / "sources" / "leica.xml").read_text()
+    scale = {"resolution": (2e4, 2e4), "resolutionunit": "centimeter", "metadata": None}
+    pixels = np.full((256, 256, 3), 200, np.uint8)
+    tifffile.imwrite(tmp_path / "a.scn", pixels, description=leica, tile=(64, 64), **scale)
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["features"], file["coords"] = np.ones((2, WIDTH), "f4"), [(384, 192), (448, 192)]
+
+    def corner(**options):
+        predict(None, model_file, tmp_path / "a.h5", out=tmp_path / "out", **options)
+        tiles = json.loads((tmp_path / "out" / "a.geojson").read_text())["features"]
+        return shapely.geometry.shape(tiles[0]["geometry"]).bounds[:2]
+
+    assert corner() == (384, 192) and "give --slides" in capsys.readouterr().err
+    assert corner(slides=tmp_path) == (64, 0) and "--slides" not in capsys.readouterr().err
+    with pytest.raises(UserError, match="no slide of that name"):
+        corner(slides=tmp_path / "out")
 
 
 def test_other_features_are_refused_and_the_rest_is_scored(model_file, tmp_path):
@@ -110,34 +145,29 @@ def test_each_kind_of_model_refuses_the_other_s_input(model_file, packed, tmp_pa
     with pytest.raises(UserError, match="the model scores pixels"):
         predict(None, fit("ERM", settings_with(), packed), tmp_path / "a.npy")
     (tmp_path / "empty").mkdir()
-    with pytest.raises(UserError, match="takes feature files"):
+    with pytest.raises(UserError, match="holds no patches, slides or feature files"):
         predict(None, model_file, tmp_path / "empty")
     with pytest.raises(UserError, match="one answer a slide"):
         load_model(model_file).predict([np.zeros((8, 8, 3), np.uint8)])
 
 
-def test_a_rule_that_needs_other_slides_is_not_saved(bags, tmp_path):
-    with pytest.raises(UserError, match="scores each slide alone"):
-        fit("MTL", bag_settings(), with_own_store(bags, tmp_path))
-
-
 @pytest.mark.slow
-def test_feature_files_are_evaluated_and_calibrated(model_file, tmp_path):
+def test_feature_files_are_evaluated_and_calibrated(bags, model_file, tmp_path):
     own = [sample for sample in samples() if sample.domain == "a"]
     for number, sample in enumerate(own):
         np.save(tmp_path / f"{number}.npy", sample.bag.features.astype("f4") + 0.01 * (number > 0))
     labels = [["Normal", "Tumor"][sample.label] for sample in own]
     rows = {"path": [f"{n}.npy" for n in range(len(own))], "label": labels}
     pd.DataFrame(rows).to_csv(tmp_path / "new site.csv")
-    found = evaluate(None, model_file, tmp_path / "new site.csv")
+    found = evaluate(bags, model_file, tmp_path / "new site.csv")
     model = load_model(model_file)
     scored = [model.score_bag(np.load(tmp_path / path)).probabilities for path in rows["path"]]
     expected = score(np.array([s.label for s in own]), np.concatenate(scored), 1)
     (row,) = found.scores.itertuples()
     assert (row.domain, row.auroc, row.loss) == ("new site", expected.auroc, expected.loss)
-    assert "has 1 of these 20 slides (0.npy)" in "".join(found.warnings)
-    calibrate(None, model_file, tmp_path / "new site.csv", out=tmp_path / "new", sensitivity=0.9)
-    assert evaluate(None, tmp_path / "new", tmp_path / "new site.csv").scores["sensitivity"][0] == 1
+    assert found.predictions.query("overlap")["path"].tolist() == ["0.npy"]
+    calibrate(None, model_file, tmp_path / "new site.csv", out=tmp_path / "new")
+    assert load_model(tmp_path / "new").card.calibration.patients is None
 
 
 @pytest.mark.slow
@@ -156,8 +186,8 @@ def test_a_model_of_slides_holds_its_encoder(workspace, tmp_path):
     assert model.card.bags.holds_encoder and model.card.limit
     with pytest.raises(UserError, match="Leave out --max-per-slide"):
         evaluate(None, model, tmp_path / "slides" / "manifest.csv", max_per_slide=2)
-    found = evaluate(None, model, tmp_path / "slides" / "manifest.csv")
-    assert "has 8 patients named as here" in found.warnings[0]
+    found = evaluate(workspace, model, tmp_path / "slides" / "manifest.csv")
+    assert found.predictions["overlap"].all()
     predicted = predict(None, model, tmp_path / "slides").table
     assert predicted["p_tumor"].tolist() == pytest.approx(found.predictions["p_tumor"].tolist())
     for domain, recorded in model.card.validation.items():

@@ -11,12 +11,11 @@ from typer import Argument, Option
 from histodg.study import Study
 
 Bits = Annotated[
-    int | None,
+    list[str] | None,
     Option(
-        min=8,
-        max=16,
-        metavar="N",
-        help="The bits that 16-bit patches use, such as 12. Default: a guess.",
+        metavar="[NAME=]N",
+        help="The bits that 16-bit patches use, such as 12, or site_a=12 for one domain or folder. "
+        "Repeatable.",
     ),
 ]
 
@@ -102,12 +101,37 @@ def add(
             metavar="TABLE", help="A second table, such as the patients', to take columns from."
         ),
     ] = None,
+    sheet: Annotated[
+        str | None,
+        Option(metavar="NAME", help="The sheet of a workbook, if several could be meant."),
+    ] = None,
+    join_sheet: Annotated[
+        str | None, Option(metavar="NAME", help="The sheet of the --join workbook.")
+    ] = None,
+    join_on: Annotated[
+        list[str] | None,
+        Option(
+            metavar="COLUMN[=COLUMN]",
+            help="The column that matches the rows of both tables, or one of each, as in "
+            "'PATIENT=Patient ID' or '{slide:.12}=PATIENT'. Repeatable.",
+        ),
+    ] = None,
+    skip_unmatched: Annotated[
+        bool,
+        _flag(
+            "--skip-unmatched", "Leave out, and record, files that the joined table has no row for."
+        ),
+    ] = False,
     bits: Bits = None,
     skip_unreadable: Annotated[
         bool, _flag("--skip-unreadable", "Leave out, and record, files that cannot be read.")
     ] = False,
     skip_conflicts: Annotated[
-        bool, _flag("--skip-conflicts", "Leave out, and record, samples with two labels.")
+        bool,
+        _flag(
+            "--skip-conflicts",
+            "Leave out every copy of a sample that has two labels, domains or patients.",
+        ),
     ] = False,
     allow_missing_class: Annotated[
         bool, _flag("--allow-missing-class", "Accept a domain that lacks a class.")
@@ -176,7 +200,8 @@ def add(
 
     if source and copy:
         raise typer.BadParameter("Give SOURCE or --from, not both.")
-    added = Study.find().add(
+    study = Study.find()
+    added = study.add(
         name,
         source or copy,
         size=size,
@@ -186,6 +211,10 @@ def add(
         column=column,
         files=files,
         join=join,
+        sheet=sheet,
+        join_sheet=join_sheet,
+        join_on=join_on,
+        skip_unmatched=skip_unmatched,
         map=mapping,
         bits=bits,
         skip_unreadable=skip_unreadable,
@@ -202,7 +231,7 @@ def add(
         origin=origin.value if origin else None,
         icc=icc,
     )
-    _show(summary(added))
+    _show(summary(study.workspace, added))
 
 
 def inspect(

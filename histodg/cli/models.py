@@ -27,9 +27,19 @@ PatchMpp = Annotated[
     float | None,
     Option(metavar="UM", help="The µm/px of the training patches, if the model lacks it."),
 ]
+Resize = Annotated[
+    bool,
+    Option(
+        "--resize",
+        help="Take each patch of unknown scale to show as much tissue as a training patch.",
+    ),
+]
 
+TABLE_OPTIONS = ("column", "files", "sheet")
+"""The options of `add` that find the files of a table, with or without labels."""
 READING_OPTIONS = (
-    *("group_pattern", "column", "files", "join", "bits", "skip_unreadable", "skip_conflicts"),
+    *("group_pattern", *TABLE_OPTIONS, "join", "join_sheet", "join_on", "skip_unmatched"),
+    *("bits", "skip_unreadable", "skip_conflicts"),
     *("mapping", "outside", "min_tissue", "min_annotated", "max_per_slide", "slide_mpp", "origin"),
 )
 """The options of `add` that a model does not decide."""
@@ -40,13 +50,20 @@ class Ensemble(StrEnum):
     trials = "trials"
 
 
-def _with_reading_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Puts those options, with the help that `add` gives, in the place of `**reading`."""
-    *own, _ = inspect.signature(command).parameters.values()
-    borrowed = [inspect.signature(add).parameters[name] for name in READING_OPTIONS]
-    command.__signature__ = inspect.Signature(own + borrowed)  # type: ignore[attr-defined]
-    command.__annotations__ |= {option.name: option.annotation for option in borrowed}
-    return command
+Command = Callable[..., None]
+
+
+def _with_options_of_add(names: tuple[str, ...]) -> Callable[[Command], Command]:
+    """Puts these options, with the help that `add` gives, in the place of `**reading`."""
+
+    def decorate(command: Command) -> Command:
+        *own, _ = inspect.signature(command).parameters.values()
+        borrowed = [inspect.signature(add).parameters[name] for name in names]
+        command.__signature__ = inspect.Signature(own + borrowed)  # type: ignore[attr-defined]
+        command.__annotations__ |= {option.name: option.annotation for option in borrowed}
+        return command
+
+    return decorate
 
 
 def diagnose(
@@ -115,14 +132,15 @@ def fit(
     print(f"{card.summary()}\nWrote {out}.\n{card.notice}")
 
 
+@_with_options_of_add(TABLE_OPTIONS)
 def predict(
     model: ModelFile,
     source: Annotated[
-        Path,
+        str,
         Argument(
             metavar="INPUT",
-            help="A folder of patches. Or slides or feature files: one, a folder, or a table with "
-            "a `path` column.",
+            help="Patches, slides or feature files, as `histodg add` takes them but without "
+            "labels. One slide or feature file will do.",
         ),
     ],
     out: Annotated[
@@ -131,6 +149,7 @@ def predict(
     ] = None,
     mpp: Mpp = None,
     patch_mpp: PatchMpp = None,
+    resize: Resize = False,
     min_tissue: Annotated[
         float | None,
         Option(
@@ -138,11 +157,19 @@ def predict(
             max=1,
             metavar="SHARE",
             help="The share of a tile that must be tissue. Default: 0.5, or a slide-level "
-            "model's own.",
+            "model's own. Giving it makes ordinary images count as slides.",
         ),
     ] = None,
     bits: Bits = None,
+    slides: Annotated[
+        Path | None,
+        Option(
+            metavar="DIR",
+            help="The slides that feature files were made from, to place their maps for QuPath.",
+        ),
+    ] = None,
     force: Force = False,
+    **reading: Any,
 ) -> None:
     """Score unlabelled patches, slides or feature files.
 
@@ -163,13 +190,16 @@ def predict(
             mpp=mpp,
             patch_mpp=patch_mpp,
             min_tissue=min_tissue,
+            resize=resize,
             bits=bits,
+            slides=slides,
             force=force,
+            **reading,
         )
     )
 
 
-@_with_reading_options
+@_with_options_of_add(READING_OPTIONS)
 def evaluate(
     model: ModelFile,
     source: Labelled,
@@ -178,6 +208,7 @@ def evaluate(
     ),
     mpp: Mpp = None,
     patch_mpp: PatchMpp = None,
+    resize: Resize = False,
     force: Force = False,
     **reading: Any,
 ) -> None:
@@ -190,11 +221,11 @@ def evaluate(
     from histodg.deploy.local import commands
     from histodg.workspace.scaffold import workspace_if_any
 
-    reading |= {"map": reading.pop("mapping"), "mpp": mpp, "patch_mpp": patch_mpp}
+    reading |= {"map": reading.pop("mapping"), "mpp": mpp, "patch_mpp": patch_mpp, "resize": resize}
     print(commands.evaluate(workspace_if_any(), model, source, out=out, force=force, **reading))
 
 
-@_with_reading_options
+@_with_options_of_add(READING_OPTIONS)
 def calibrate(
     model: ModelFile,
     source: Labelled,
@@ -209,6 +240,7 @@ def calibrate(
     ] = None,
     mpp: Mpp = None,
     patch_mpp: PatchMpp = None,
+    resize: Resize = False,
     force: Replace = False,
     **reading: Any,
 ) -> None:
@@ -221,8 +253,8 @@ def calibrate(
     from histodg.deploy.local import commands
     from histodg.workspace.scaffold import workspace_if_any
 
-    reading |= {"map": reading.pop("mapping"), "mpp": mpp, "patch_mpp": patch_mpp}
+    reading |= {"map": reading.pop("mapping"), "mpp": mpp, "patch_mpp": patch_mpp, "resize": resize}
     done = commands.calibrate(
         workspace_if_any(), model, source, out=out, sensitivity=sensitivity, force=force, **reading
     )
-    print(f"{done}\nWrote {out}.\n{done.model.card.notice}")
+    print(f"{done}\nWrote {out}.")

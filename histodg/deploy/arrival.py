@@ -1,6 +1,6 @@
 """Whether new slides are unlike a model's training data, in words."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
@@ -20,9 +20,11 @@ NO_CHECK = (
 
 @dataclass(frozen=True)
 class Arrival:
+    """How unlike the training data each slide is, and the input as a whole."""
+
     slides: dict[str, Judgement]
     batch: Judgement | None
-    """None if the model lacks the check."""
+    """The judgement of the whole input, or None if the model lacks the check."""
     unit: str = "slide"
 
     def __str__(self) -> str:
@@ -38,16 +40,18 @@ class Arrival:
         if len(self.slides) > 1:
             ranked = sorted(self.slides.items(), key=lambda pair: -pair[1].distance)
             unlike = [name for name, judgement in ranked if judgement.unlike]
-            named = ", ".join(unlike[:MOST_NAMED] + ["…"] * (len(unlike) > MOST_NAMED))
-            lines.append(
-                f"Unlike the training data: {len(unlike):,} of "
-                f"{counted(len(self.slides), self.unit)}{f' ({named})' * bool(unlike)}."
-            )
+            named = ", ".join(unlike[:MOST_NAMED])
+            if len(unlike) > MOST_NAMED:
+                named += ", …"
+            share = f"{len(unlike):,} of {counted(len(self.slides), self.unit)}"
+            if unlike:
+                share += f" ({named})"
+            lines.append(f"Unlike the training data: {share}.")
         return "\n".join(lines)
 
 
 def summarize(model: Model, slides: Mapping[str, Distances | None], unit: str = "slide") -> Arrival:
-    """`slides` has the distances of each one's tiles or patches, by its name."""
+    """Judge each slide and all together, from the distances of their tiles or patches."""
     known = {name: distances for name, distances in slides.items() if distances is not None}
     if (limit := model.card.limit) is None or not known:
         return Arrival({}, None, unit)
@@ -55,11 +59,16 @@ def summarize(model: Model, slides: Mapping[str, Distances | None], unit: str = 
     return Arrival(each, limit.judge(list(known.values())), unit)
 
 
-def judge_patches(model: Model, table: pd.DataFrame) -> tuple[pd.DataFrame, Arrival]:
-    """Add `unlike`: whether the patient that a patch's name shows, or else its folder, is."""
+def judge_patches(
+    model: Model, table: pd.DataFrame, groups: Sequence[str]
+) -> tuple[pd.DataFrame, Arrival]:
+    """Add the column `unlike`, judged for each patch's patient or, if that is unknown, folder."""
     if "distance" not in table:
         return table, Arrival({}, None)
-    units = table["path"].map(lambda p: recognized_group(p) or f"{PurePosixPath(p).parent}/")
+    units = pd.Series(
+        group or recognized_group(path) or f"{PurePosixPath(path).parent}/"
+        for path, group in zip(table["path"], groups, strict=True)
+    )
     by_unit = {unit: values.to_numpy() for unit, values in table["distance"].groupby(units)}
     arrival = summarize(model, by_unit, "folder" if units.str.endswith("/").all() else "group")
     return table.assign(unlike=[arrival.slides[unit].unlike for unit in units]), arrival

@@ -18,6 +18,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from histodg.dataset import Bag, DatasetInfo
+from histodg.errors import UserError
 from histodg.shards.index import Description, Index, Location
 from histodg.shards.reader import Reader, open_reader
 from histodg.shards.writer import ShardFile, Written, write_variant
@@ -178,3 +179,15 @@ class BagReader:
             (layout.slide_width, layout.slide_height) if layout.slide_width else None,
             self._encoder,
         )
+
+
+def as_stored(features: NDArray[np.float32]) -> NDArray[np.float16]:
+    """Round embedded features to the precision in which bags are stored."""
+    with np.errstate(over="ignore"):
+        stored = features.astype(np.float16)
+    if not np.isfinite(stored).all():
+        raise UserError(
+            "The backbone's features are not finite, or too large for the float16 that bags are "
+            "stored in. Check its weights, or set train.precision to float32."
+        )
+    return stored

@@ -4,14 +4,19 @@ import bz2
 import gzip
 import lzma
 import re
+import shutil
 import stat
 import tarfile
+import tempfile
+import uuid
 import zipfile
 import zlib
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
+
+from filelock import FileLock, Timeout
 
 from histodg._util.files import atomic_directory, digest
 from histodg._util.progress import Advance, progress, say
@@ -26,6 +31,7 @@ _DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
     b"BZh": bz2.open,
     b"\xfd7zXZ": lzma.open,
 }
+_TEMPORARY = "histodg-unpacked-"
 _DAMAGE = (tarfile.TarError, zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, lzma.LZMAError)
 
 
@@ -37,10 +43,39 @@ def is_archive(name: str) -> bool:
     return _SUFFIX.search(name) is not None
 
 
-def unpacked(workspace: Workspace, archives: Sequence[Path]) -> Path:
-    """A folder with a folder for each archive. What is already there is not unpacked again."""
+def unpack_folder(workspace: Workspace) -> Path:
+    return workspace.local / "unpacked"
+
+
+@contextmanager
+def temporary_unpack_folder() -> Iterator[Path]:
+    """Lend a private folder in TMPDIR, and first clear those that killed commands left there.
+
+    A folder is in use for as long as the lock beside it is held, which ends with its process.
+    """
+    top = Path(tempfile.gettempdir())
+    for left in top.glob(f"{_TEMPORARY}*/"):
+        # Another user's lock cannot be opened, and a running command's cannot be taken.
+        with suppress(OSError, Timeout), FileLock(left.with_suffix(".lock"), blocking=False):
+            _remove(left)
+    folder = top / f"{_TEMPORARY}{uuid.uuid4().hex}"
+    with FileLock(folder.with_suffix(".lock")):
+        folder.mkdir(mode=0o700)
+        try:
+            yield folder
+        finally:
+            _remove(folder)
+
+
+def _remove(folder: Path) -> None:
+    shutil.rmtree(folder)
+    folder.with_suffix(".lock").unlink(missing_ok=True)
+
+
+def unpacked(store: Path, archives: Sequence[Path]) -> Path:
+    """Return a folder in `store` with a folder for each archive, and unpack those it lacks."""
     stamps = [(str(a.resolve()), a.stat().st_size, a.stat().st_mtime_ns) for a in archives]
-    folder = workspace.local / "unpacked" / digest(stamps)
+    folder = store / digest(stamps)
     for archive in archives:
         target = folder / archive.name
         if not target.is_dir():

@@ -7,7 +7,7 @@ from pathlib import Path
 from histodg._util.progress import counted
 from histodg.sources.checks import refuse_unless
 from histodg.sources.entry import Entry, bullets
-from histodg.sources.request import AddRequest
+from histodg.sources.request import ReadRequest
 
 _CONSEQUENCES = {
     "labels": "",
@@ -17,7 +17,7 @@ _CONSEQUENCES = {
 
 
 def conflicting_copies(
-    request: AddRequest,
+    request: ReadRequest,
     given: Path,
     contents: Iterable[tuple[Entry, Hashable]],
     noun: str,
@@ -57,7 +57,7 @@ def _value(entry: Entry, kind: str) -> str:
     return {"labels": entry.label, "domains": entry.domain, "patients": entry.group}[kind]
 
 
-def _conflict(same: list[Entry], request: AddRequest) -> str | None:
+def _conflict(same: list[Entry], request: ReadRequest) -> str | None:
     # Samples that are only scored cannot leak into training.
     kinds = ["labels"] if request.allowed.any_design else list(_CONSEQUENCES)
     for kind in kinds:

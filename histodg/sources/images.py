@@ -89,12 +89,6 @@ def depth_of(image: Image.Image) -> Depth | None:
     return image.info.get("depth")
 
 
-def guessed_bits(image: Image.Image) -> int | None:
-    """How many bits of a 16-bit image are read, where its values alone suggest fewer than all."""
-    depth = depth_of(image)
-    return bits if depth and depth.guessed and (bits := depth.bits_alone) < 16 else None
-
-
 def corrections(image: Image.Image) -> list[str]:
     """Names for what release 0.1.0 misread in an image that `open_image` gave."""
     return list(image.info.get("corrections", ()))

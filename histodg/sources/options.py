@@ -35,19 +35,28 @@ class AddOptions(TypedDict, total=False):
     files: str | Path | Sequence[str | Path] | None
     """Folders under which each file is found by its name, in any case and with or without its
     suffix. A name that is there twice is refused."""
+    sheet: str | None
+    """The sheet of a workbook, if several could be meant."""
     join: str | Path | None
-    """A second table, matched by the slide's or the patient's column. Rows that one table lacks are
-    left out, with a warning."""
+    """A second table, matched by the slide's, the sample's or the patient's column. A file that it
+    has no row for is refused."""
+    join_sheet: str | None
+    """The sheet of the workbook that is joined."""
+    join_on: Sequence[str] | str | None
+    """The column that matches the rows of both tables, or one of each, as in `PATIENT=Patient ID`
+    or `{slide:.12}=PATIENT`."""
+    skip_unmatched: bool
+    """Leave out, and record, files that the joined table has no row for."""
     map: Assignments | None
     """The class of a label, an annotation's name or a mask's value. `exclude` leaves its samples
-    out; `=exclude` does so for empty labels."""
-    bits: int | None
-    """The bits in use in 16-bit images. Without it they are read from the file, or else guessed for
-    each domain, with a warning."""
+    out; `=exclude` does so for empty labels. `*` stands for every label that is not named."""
+    bits: int | Assignments | None
+    """The bits in use in 16-bit images that state none: a number, or one for each domain or folder,
+    as in `{"site_a": 12}`. It is needed if an image has no value above 16,383."""
     skip_unreadable: bool
     """Leave out, and record, files and tiles that are missing or cannot be read."""
     skip_conflicts: bool
-    """Leave out every copy of a sample that has two labels."""
+    """Leave out every copy of a sample that has two labels, domains or patients."""
     allow_missing_class: bool
     """Accept a domain that lacks a class."""
     allow_shared_groups: bool

@@ -16,7 +16,7 @@ from histodg.sources.fingerprint import Source, content_digest, count_groups, ta
 from histodg.sources.folders import root_of
 from histodg.sources.images import as_patch
 from histodg.sources.listing import Listing, origin
-from histodg.sources.request import AddRequest, Found
+from histodg.sources.request import Found, ReadRequest
 from histodg.sources.scanning import checked_contents, look_at_all
 
 Shapes = Counter[tuple[int, int, float | None]]
@@ -24,13 +24,11 @@ Shapes = Counter[tuple[int, int, float | None]]
 
 
 def find_patches(
-    request: AddRequest, given: Path, entries: list[Entry], published: bool = False
+    request: ReadRequest, given: Path, entries: list[Entry], published: bool = False
 ) -> Found:
     """Read every file once, and describe the dataset that they make."""
     root = root_of(given)
-    names.unify_spelling(entries)
-    names.assign_groups(entries, request.group_pattern)
-    entries = without_repeated_rows(entries)
+    entries = tidied(request, entries)
     # What needs no image is checked first, so that the user does not wait to be refused.
     counts = tabulate((entry.domain, entry.label) for entry in entries)
     check_counts(counts, request.allowed)
@@ -38,7 +36,7 @@ def find_patches(
     check_groups(entries, request.allowed)
     _check_scales(request, given, entries)
 
-    entries, shapes, skipped, corrected = _scan(request, given, root, entries, published)
+    entries, shapes, skipped, corrected = scan_patches(request, given, entries, published)
     if skipped:
         counts = tabulate((entry.domain, entry.label) for entry in entries)
         check_counts(counts, request.allowed)
@@ -71,10 +69,10 @@ def patches(listing: Listing, domain: str) -> Iterator[Patch]:
     for entry, content in checked_contents(listing, domain):
         field = size * mpp / entry.mpp if mpp and entry.mpp else None
         patch = as_patch(content, size, field, entry.bits or 16)
-        yield Patch(*patch, entry.label, entry.group, _origin(entry))
+        yield Patch(*patch, entry.label, entry.group, patch_origin(entry))
 
 
-def _origin(entry: Entry) -> str:
+def patch_origin(entry: Entry) -> str:
     # A decompressed bundle lies in a folder whose name differs from machine to machine.
     if entry.column and entry.path.startswith("/"):
         return origin(entry.name[entry.path.rfind("/") + 1 :])
@@ -83,6 +81,13 @@ def _origin(entry: Entry) -> str:
 
 def _classes(entries: list[Entry]) -> list[str]:
     return sorted({entry.label for entry in entries})
+
+
+def tidied(request: ReadRequest, entries: list[Entry]) -> list[Entry]:
+    """Give each label, domain and patient one spelling, and each sample one row."""
+    names.unify_spelling(entries)
+    names.assign_groups(entries, request.group_pattern)
+    return without_repeated_rows(entries)
 
 
 def without_repeated_rows(entries: list[Entry]) -> list[Entry]:
@@ -99,7 +104,7 @@ def without_repeated_rows(entries: list[Entry]) -> list[Entry]:
     return kept
 
 
-def _check_scales(request: AddRequest, given: Path, entries: list[Entry]) -> None:
+def _check_scales(request: ReadRequest, given: Path, entries: list[Entry]) -> None:
     without = [entry for entry in entries if entry.mpp is None]
     if without and len(without) < len(entries):
         raise UserError(
@@ -111,16 +116,17 @@ def _check_scales(request: AddRequest, given: Path, entries: list[Entry]) -> Non
         raise UserError("--mpp needs each patch's own µm/px. Give a manifest with an mpp column.")
 
 
-def _scan(
-    request: AddRequest, given: Path, root: Path, entries: list[Entry], published: bool
+def scan_patches(
+    request: ReadRequest, given: Path, entries: list[Entry], published: bool = False
 ) -> tuple[list[Entry], Shapes, dict[str, str], set[str]]:
+    """Read every patch. Return those to use, their shapes, the others, and the corrections."""
     shapes: Shapes = Counter()
     pixels: list[tuple[Entry, bytes]] = []
     problems, skipped, deep, corrected = [], {}, [], set[str]()
-    for entry, seen in zip(entries, look_at_all(root, entries), strict=True):
+    for entry, seen in zip(entries, look_at_all(root_of(given), entries), strict=True):
         if isinstance(seen, str):
             problems.append(f"{entry.where}: {seen}")
-            skipped[_origin(entry)] = seen
+            skipped[patch_origin(entry)] = seen
             continue
         entry.sha256 = seen.sha256
         shapes[seen.width, seen.height, entry.mpp] += 1
@@ -133,14 +139,14 @@ def _scan(
 
     for entry, reason in conflicting_copies(request, given, pixels, "patch", published):
         entry.sha256 = ""
-        skipped[_origin(entry)] = reason
+        skipped[patch_origin(entry)] = reason
     kept = [entry for entry in entries if entry.sha256]
     if not kept:
         raise UserError(f"No patch of {given} is left. Mend the files listed above.")
     return kept, shapes, skipped, corrected
 
 
-def _size_and_scale(request: AddRequest, shapes: Shapes) -> tuple[int, float | None]:
+def _size_and_scale(request: ReadRequest, shapes: Shapes) -> tuple[int, float | None]:
     if oblong := sum(count for (width, height, _), count in shapes.items() if width != height):
         say(f"note: {counted(oblong, 'image')} not square: the central square is used.")
     scales = [(min(width, height) * mpp, mpp) for width, height, mpp in shapes if mpp]
@@ -157,7 +163,7 @@ def _size_and_scale(request: AddRequest, shapes: Shapes) -> tuple[int, float | N
     return min(next(iter(shapes))[:2]), None
 
 
-def _common_scale(request: AddRequest, microns: float, coarsest: float) -> tuple[int, float]:
+def _common_scale(request: ReadRequest, microns: float, coarsest: float) -> tuple[int, float]:
     """By default, the widest field that every patch covers, at the coarsest scale."""
     mpp = request.mpp or (microns / request.size if request.size else coarsest)
     largest = int(microns / mpp + 1e-6)

@@ -1,12 +1,12 @@
 """What release 0.1.0 read wrongly in datasets of patches, as the datasets themselves show it."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from histodg.sources.bit_depths import bits_in_use
 from histodg.sources.checks import shared_groups
 from histodg.sources.entry import Entry
 from histodg.sources.fingerprint import Source
@@ -17,6 +17,11 @@ from histodg.sources.listing import Listing
 from histodg.sources.names import patients_of_slides, split_name, unify_groups
 from histodg.sources.samples import CORRECTIONS, Depth
 from histodg.sources.workers import in_chunks
+
+LOW = 12
+"""No bright-field patch at 16 bits is so dark that it fits in this many, unless it is black."""
+RARE = 0.05
+"""Below this share of a domain's 16-bit patches, the low ones are taken to be black."""
 
 
 def faults_in_fingerprint(source: Source) -> list[str]:
@@ -60,9 +65,24 @@ def _of_pixels(root: Path, entries: list[Entry]) -> Iterator[str]:
     for entry, (faults, depth) in zip(suspects, seen, strict=True):
         yield from (f"{entry.path}: {fault}" for fault in faults)
         deep += [(entry, depth)] if depth else []
-    for (entry, _), bits in zip(deep, bits_in_use(deep), strict=True):
+    for (entry, _), bits in zip(deep, _guessed_bits(deep), strict=True):
         if bits < 16:
             yield f"{entry.path}: {CORRECTIONS['unused-bits']}"
+
+
+def _guessed_bits(deep: Sequence[tuple[Entry, Depth]]) -> list[int]:
+    """Take what a file states, or else the least depth that holds its domain's values."""
+    low: dict[str, list[int]] = defaultdict(list)
+    high: dict[str, list[int]] = defaultdict(list)
+    for entry, depth in deep:
+        if depth.guessed:
+            (low if depth.bits <= LOW else high)[entry.domain].append(depth.bits)
+    shared = {}
+    for domain in {*low, *high}:
+        shared[domain, False] = max(high[domain], default=16)
+        black = len(low[domain]) < RARE * len(high[domain])
+        shared[domain, True] = shared[domain, False] if black else max(low[domain], default=16)
+    return [shared[e.domain, d.bits <= LOW] if d.guessed else d.bits for e, d in deep]
 
 
 def _look(root: Path, path: str) -> tuple[list[str], Depth | None]:

@@ -1,26 +1,26 @@
-"""What the user asked `histodg add` for, checked, and what it found."""
+"""The checked options with which a source is read, and what the reading found."""
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, get_type_hints
+from typing import Any, Literal, get_type_hints
 
 from pydantic import TypeAdapter, ValidationError
 
 from histodg.errors import UserError, unknown
 from histodg.sources import limits
+from histodg.sources.archives import unpack_folder
 from histodg.sources.entry import Entry
 from histodg.sources.fingerprint import Allowed, Source
 from histodg.sources.names import positive_class
-from histodg.sources.options import FOR_SLIDES, AddOptions, flag
+from histodg.sources.options import FOR_SLIDES, AddOptions, Assignments, flag
 from histodg.workspace import Workspace
 
 _SCALES = (limits.FINEST_MPP, limits.COARSEST_MPP)
 _RANGES = {
     "size": (8, 4096),
     "tile": (8, 4096),
-    "bits": (8, 16),
     "mpp": _SCALES,
     "slide_mpp": _SCALES,
     "min_tissue": (0, 1),
@@ -31,19 +31,26 @@ _RANGES = {
 
 @dataclass(frozen=True)
 class Scoring:
-    """Set where labelled samples are read for a model to score, and not to make a dataset."""
+    """Says that samples are read for a model to score, and not to make a dataset."""
 
     domain: str
-    """Of samples for which the source names none."""
+    """The domain of the samples for which the source names none."""
     classes: tuple[str, ...]
     command: tuple[str, ...]
-    """The words before the source, for advice."""
+    """The words before the source, for the commands that messages suggest."""
+    labelled: bool = True
+    """Whether every sample needs a label. Otherwise no label is read."""
+    takes: Literal["patches", "slides", "features"] = "patches"
+    """What the model was fitted on. That decides where a folder holds several kinds of file."""
 
 
-@dataclass(frozen=True)
-class AddRequest:
-    workspace: Workspace
+@dataclass(frozen=True, kw_only=True)
+class ReadRequest:
+    """How to read a source. It needs no workspace."""
+
     name: str
+    unpack_into: Path
+    """The folder in which archives are unpacked."""
     size: int | None = None
     positive: str | None = None
     mpp: float | None = None
@@ -53,42 +60,56 @@ class AddRequest:
     """For each role that the user named, its column or template."""
     files: tuple[Path, ...] = ()
     join: Path | None = None
+    sheet: str | None = None
+    join_sheet: str | None = None
+    join_on: tuple[str, ...] = ()
+    skip_unmatched: bool = False
     map: tuple[str, ...] = ()
     """Each as NAME=CLASS."""
-    bits: int | None = None
+    bits: dict[str, int] = field(default_factory=dict)
+    """The bits in use in 16-bit images, by domain or folder. The key "" stands for all others."""
     synthetic: bool = False
     for_slides: dict[str, Any] = field(default_factory=dict)
-    """Those of the options for slides alone that were given."""
+    """The options that were given, of those that only slides take."""
     scoring: Scoring | None = None
+    left_out: dict[str, str] = field(default_factory=dict)
+    """The rows and files that are left out on purpose, and why. The readers fill it."""
+
+    @property
+    def needs_labels(self) -> bool:
+        return self.scoring is None or self.scoring.labelled
+
+    @property
+    def unreadable_list(self) -> Path | None:
+        """The file that lists the unreadable samples, when they are too many for a message."""
+        return None
 
     def positive_among(self, classes: Sequence[str]) -> str | None:
         return None if self.scoring else positive_class(classes, self.positive)
 
+    @staticmethod
+    def to_score(
+        scoring: Scoring, unpack_into: Path, options: Mapping[str, object]
+    ) -> "ReadRequest":
+        fields = _fields(options)
+        fields["allowed"] = fields["allowed"].model_copy(update={"any_design": True})
+        return ReadRequest(name=scoring.domain, unpack_into=unpack_into, scoring=scoring, **fields)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AddRequest(ReadRequest):
+    """How to read a source that becomes a dataset of this workspace."""
+
+    workspace: Workspace
+
+    @property
+    def unreadable_list(self) -> Path:
+        return self.workspace.local / "sources" / self.name / "unreadable.txt"
+
     @classmethod
     def of(cls, workspace: Workspace, name: str, options: AddOptions) -> "AddRequest":
-        given = _checked(options)
-        files = given.get("files", [])
-        return cls(
-            workspace,
-            name,
-            size=given.get("size"),
-            positive=str(given["positive"]) if "positive" in given else None,
-            mpp=given.get("mpp"),
-            group_pattern=given.get("group_pattern"),
-            allowed=Allowed(
-                skip_unreadable=given.get("skip_unreadable", False),
-                skip_conflicts=given.get("skip_conflicts", False),
-                missing_class=given.get("allow_missing_class", False),
-                shared_groups=given.get("allow_shared_groups", False),
-            ),
-            columns=_columns(_assignments(given.get("column", ()))),
-            files=tuple(map(Path, [files] if isinstance(files, str | Path) else files)),
-            join=Path(given["join"]).expanduser() if "join" in given else None,
-            map=_assignments(given.get("map", ())),
-            bits=given.get("bits"),
-            synthetic=given.get("synthetic", False),
-            for_slides={option: given[option] for option in FOR_SLIDES if option in given},
-        )
+        unpack_into = unpack_folder(workspace)
+        return cls(workspace=workspace, name=name, unpack_into=unpack_into, **_fields(options))
 
 
 @dataclass(frozen=True)
@@ -96,6 +117,55 @@ class Found:
     source: Source
     root: Path
     entries: list[Entry]
+
+
+def _fields(options: Mapping[str, object]) -> dict[str, Any]:
+    """Turn the options of `add` into the fields of a request."""
+    given = _checked(options)
+    files = given.get("files", [])
+    return {
+        "size": given.get("size"),
+        "positive": str(given["positive"]) if "positive" in given else None,
+        "mpp": given.get("mpp"),
+        "group_pattern": given.get("group_pattern"),
+        "allowed": Allowed(
+            skip_unreadable=given.get("skip_unreadable", False),
+            skip_conflicts=given.get("skip_conflicts", False),
+            missing_class=given.get("allow_missing_class", False),
+            shared_groups=given.get("allow_shared_groups", False),
+        ),
+        "columns": _columns(_assignments(given.get("column", ()))),
+        "files": tuple(map(Path, [files] if isinstance(files, str | Path) else files)),
+        "join": Path(given["join"]).expanduser() if "join" in given else None,
+        "sheet": given.get("sheet"),
+        "join_sheet": given.get("join_sheet"),
+        "join_on": _assignments(given.get("join_on", ())),
+        "skip_unmatched": given.get("skip_unmatched", False),
+        "map": _assignments(given.get("map", ())),
+        "bits": parse_bits(given.get("bits")),
+        "synthetic": given.get("synthetic", False),
+        "for_slides": {option: given[option] for option in FOR_SLIDES if option in given},
+    }
+
+
+def parse_bits(given: int | Assignments | None) -> dict[str, int]:
+    """Read `--bits`, which is a number for all images or NAME=N for a domain or folder."""
+    if (given := _plain(given)) is None:
+        return {}
+    bits: dict[str, int] = {}
+    for assignment in _assignments(str(given) if isinstance(given, int | float) else given):
+        name, _, number = (part.strip() for part in assignment.rpartition("="))
+        if not number.isdecimal() or not 8 <= int(number) <= 16:
+            raise UserError(
+                f"--bits cannot be {assignment}. It must be between 8 and 16, as in --bits 12 or "
+                "--bits site_a=12."
+            )
+        if bits.setdefault(name, int(number)) != int(number):
+            raise UserError(
+                f"--bits gives {name or 'all images'} two depths. Give each domain or folder one, "
+                "as in --bits site_a=12 --bits site_b=14."
+            )
+    return bits
 
 
 def _checked(options: Mapping[str, object]) -> dict[str, Any]:

@@ -36,11 +36,19 @@ class Depth:
     """How many of a 16-bit image's bits are in use."""
 
     bits: int
+    """What the file states, or else the least usual depth that holds its values."""
     guessed: bool
+    largest: int
+    """Its largest value."""
+
+    @property
+    def is_ambiguous(self) -> bool:
+        """Whether it could be a dark image as well as one from a camera of fewer bits."""
+        return self.guessed and self.bits < 16 and self.largest > 0
 
     @property
     def bits_alone(self) -> int:
-        """One image alone cannot tell 14 bits from a dark patch, or 10 from a dark one of 12."""
+        """How the image is read when no depth is given, as in slides that were added earlier."""
         return {10: 12, 14: 16}.get(self.bits, self.bits) if self.guessed else self.bits
 
 
@@ -61,13 +69,14 @@ class Samples:
     def depth(self) -> Depth | None:
         if self.values.itemsize == 1:
             return None
-        needed = int(self.values[..., : self._colours].max()).bit_length()
+        largest = int(self.values[..., : self._colours].max())
+        needed = largest.bit_length()
         if needed <= self.stated_bits < 16:
-            return Depth(self.stated_bits, guessed=False)
+            return Depth(self.stated_bits, False, largest)
         # Where white is zero, low values are what bare glass looks like.
         if self.inverted:
-            return Depth(16, guessed=False)
-        return Depth(next(bits for bits in _USUAL_DEPTHS if needed <= bits), guessed=True)
+            return Depth(16, False, largest)
+        return Depth(next(bits for bits in _USUAL_DEPTHS if needed <= bits), True, largest)
 
     def image(self, bits: int) -> Image.Image:
         """Upright, with the highest 8 of the `bits` in use."""

@@ -110,23 +110,23 @@ def test_a_png_that_training_could_not_decode_is_refused(raw, damage):
 
 
 @pytest.mark.slow
-def test_a_domains_depth_is_guessed_once_and_can_be_given(raw, capsys):
+def test_a_depth_that_no_file_shows_is_asked_for(raw):
     (raw / "NA" / "tumor" / "bright.tif").write_bytes(tiff(TWELVE))
     (raw / "NA" / "tumor" / "dark.tif").write_bytes(tiff(TWELVE // 16))
-    guessed = add("mine", raw)
-    assert "read as 12-bit, which is a guess" in capsys.readouterr().err
+    assert "NA: 2 images such as NA/tumor/bright.tif" in refusal("mine", raw)
+    assert "do not fit in the 10 bits" in refusal("mine", raw, "--bits", 10)
+    twelve = add("mine", raw, "--bits", "NA=12")
     images = images_by_origin(pack("mine"))
     assert (images["NA/tumor/bright.tif"] == RGB).all()
     assert (images["NA/tumor/dark.tif"] == RGB // 16).all()
-    assert add("mine", raw, "--bits", 14).digest != guessed.digest
+    assert add("mine", raw, "--bits", 14).digest != twelve.digest
     assert (images_by_origin(pack("mine"))["NA/tumor/bright.tif"] == RGB // 4).all()
 
 
 def test_one_black_patch_among_16_bit_ones_stays_black(raw):
-    for number in range(21):
-        tifffile.imwrite(raw / "NA" / "tumor" / f"{number}.tif", stained(number) * np.uint16(257))
+    tifffile.imwrite(raw / "NA" / "tumor" / "bright.tif", stained(0) * np.uint16(257))
     tifffile.imwrite(raw / "NA" / "tumor" / "black.tif", TWELVE)
-    assert not add("mine", raw).corrections
+    assert not add("mine", raw, "--bits", 16).corrections
     assert (images_by_origin(pack("mine"))["NA/tumor/black.tif"] == RGB // 16).all()
 
 
@@ -148,10 +148,11 @@ def as_released(workspace, source, regroup=lambda entry: entry.group):
 )
 def test_misread_pixels_must_be_packed_again(workspace, raw, capsys, case, why):
     (raw / "NA" / "tumor" / "odd.tif").write_bytes(CASES[case][0])
-    old = as_released(workspace, add("mine", raw))
+    bits = ["--bits", 12] if case == "12 bits" else []
+    old = as_released(workspace, add("mine", raw, *bits))
     with pytest.raises(UserError, match=rf"(?s)packed again.*odd\.tif: .*{why}"):
         require_read_correctly(workspace, "mine")
-    assert add("mine", raw) != old
+    assert add("mine", raw, *bits) != old
     assert why in capsys.readouterr().err
     assert (images_by_origin(pack("mine"))["NA/tumor/odd.tif"] == RGB).all()
 

@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import struct
+from pathlib import Path
 
 import annotation_writers as write
 import numpy as np
@@ -20,16 +21,7 @@ from histodg.sources.slides.inspection import inspect_slides
 from histodg.sources.slides.thumbnail import COLOURS
 
 HEADER = ["slide", "annotation", "domain"]
-LEICA = """<?xml version="1.0"?>
-<scn xmlns="http://www.leica-microsystems.com/scn/2010/10/01">
-<collection sizeX="512000" sizeY="512000"><image>
-<creationDate>2020-01-01T00:00:00Z</creationDate><device model="fixture" version="1"/>
-<pixels sizeX="256" sizeY="256"><dimension sizeX="256" sizeY="256" r="0" ifd="0"/></pixels>
-<view sizeX="128000" sizeY="128000" offsetX="160000" offsetY="96000" spacingZ="0"/>
-<scanSettings><objectiveSettings><objective>20</objective></objectiveSettings>
-<illuminationSettings><numericalAperture>0.4</numericalAperture>
-<illuminationSource>brightfield</illuminationSource>
-</illuminationSettings></scanSettings></image></collection></scn>"""
+LEICA = Path(__file__).with_name("leica.xml").read_text()
 
 
 def write_slide(path, pixels, mpp=0.5, description=None, **more):
@@ -388,10 +380,10 @@ def test_a_damaged_cut_is_made_again(workspace, tmp_path, capsys):
     assert "Cutting 2 slides" in capsys.readouterr().err
 
 
-def test_a_guessed_depth_of_a_plain_image_is_reported(workspace, tmp_path, capsys):
+def test_a_plain_image_of_unknown_depth_is_refused(workspace, tmp_path):
     write_geojson(tmp_path / "a.json", Tumor=(0, 0, 64, 64))
     for name, shift in (("a", 4), ("b", 8)):
         tifffile.imwrite(tmp_path / f"{name}.tif", stained(name, 128).astype(np.uint16) << shift)
     manifest = write_table(tmp_path / "m.csv", [[f"{n}.tif", "a.json", n] for n in "ab"], HEADER)
-    add("mine", manifest, "--tile", 64, "--slide-mpp", 0.5, "--outside", "normal")
-    assert "are a guess:\n  row 2, a.tif: 12\nCheck" in capsys.readouterr().err
+    said = refusal("mine", manifest, "--tile", 64, "--slide-mpp", 0.5, "--outside", "normal")
+    assert "1 of 2 files:\n  row 2, a.tif: its 16-bit values would fit in fewer bits" in said

@@ -13,12 +13,18 @@ class ReadingOptions(TypedDict, total=False):
     mpp: float | None
     """As in `predict`: the input's own µm/px, where it does not tell."""
     patch_mpp: float | None
+    resize: bool
+    """As in `predict`: take each patch of unknown scale to show as much tissue as in training."""
     group_pattern: str | None
     column: Assignments | None
     files: str | Path | Sequence[str | Path] | None
+    sheet: str | None
     join: str | Path | None
+    join_sheet: str | None
+    join_on: Sequence[str] | str | None
+    skip_unmatched: bool
     map: Assignments | None
-    bits: int | None
+    bits: int | Assignments | None
     skip_unreadable: bool
     skip_conflicts: bool
 

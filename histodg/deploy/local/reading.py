@@ -1,12 +1,10 @@
-"""Reading labelled cases as `histodg add` would, at a model's size and scale, and scoring them."""
+"""Reads labelled cases as `histodg add` does, and scores them. No image is written to disk."""
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Any, TypeAlias, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -14,194 +12,199 @@ import pandas as pd
 from histodg._util.images import Image
 from histodg._util.progress import counted, progress, say
 from histodg._util.wording import listing
-from histodg.config import ShardSettings
-from histodg.deploy import seen
 from histodg.deploy.local.cases import Cases
 from histodg.deploy.local.options import ReadingOptions
 from histodg.deploy.model import Model, Scored
-from histodg.deploy.prediction.feature_files import bag_input, require_same_encoder
-from histodg.deploy.prediction.slides import bag_of_slide, require_takes_slides
+from histodg.deploy.overlap import bag_hash, patch_hash
+from histodg.deploy.prediction.feature_files import require_same_features
+from histodg.deploy.prediction.patches import PatchReader
+from histodg.deploy.prediction.reading import samples_for
+from histodg.deploy.prediction.slides import bag_of_slide
 from histodg.errors import UserError, unknown
-from histodg.shards.index import Location, read_index
-from histodg.shards.pack import pack_dataset
-from histodg.shards.reader import open_reader
-from histodg.sources.add import Listed, examine, list_samples
+from histodg.sources.add import examine
 from histodg.sources.bags.feature_files import read_bag
-from histodg.sources.entry import bullets
-from histodg.sources.listing import origin, write_listing
+from histodg.sources.entry import Entry, bullets
+from histodg.sources.images import Unreadable
+from histodg.sources.labels import map_option
+from histodg.sources.listing import origin
 from histodg.sources.names import squashed
-from histodg.sources.options import AddOptions
-from histodg.sources.reading import open_source
-from histodg.sources.request import AddRequest, Found, Scoring
-from histodg.workspace import Workspace
+from histodg.sources.patch_files import patch_origin, scan_patches, tidied
+from histodg.sources.reader import Input as Input
+from histodg.sources.reader import SampleTable
+from histodg.sources.request import ReadRequest
+from histodg.sources.slides.accounts import ADVICE
+from histodg.sources.slides.slide import DamagedRegion
+from histodg.sources.slides.tiles import Grid, annotated_tiles, read_tile, read_tiles, workers_for
 
-NAME = "cases"
-
-Input: TypeAlias = str | Path | pd.DataFrame
 ImageOf = Callable[[int], Image]
+"""From the number of a row of the cases to its patch, which is read again."""
+
+
+class _Row(NamedTuple):
+    domain: str
+    group: str
+    origin: str
+    label: str
+    hash: int
+
+
+class _Read(NamedTuple):
+    """The samples in the order in which they were read and scored."""
+
+    rows: list[_Row]
+    scored: Scored
+    image_of: ImageOf | None = None
 
 
 @contextmanager
 def scored_cases(
     model: Model, source: Input, command: list[str], options: ReadingOptions
 ) -> Iterator[tuple[Cases, ImageOf | None]]:
-    """The cases and, until the block ends, their patches. `command` is for advice in messages."""
+    """Give the cases and, until the block ends, their patches. `command` is for advice."""
     if odd := [name for name in options if name not in ReadingOptions.__annotations__]:
         raise unknown("option", odd[0], ReadingOptions.__annotations__)
     given: dict[str, Any] = dict(options)
-    patch_mpp = given.pop("patch_mpp", None)
-    with TemporaryDirectory(prefix="histodg-") as folder:
-        # Archives, tiles and shards go where `add` and `pack` put them, in a workspace's stand-in.
-        scratch = Workspace.at(Path(folder))
-        request = AddRequest.of(scratch, NAME, cast(AddOptions, given))
-        request = replace(
-            request,
-            scoring=Scoring(_name_of(source), tuple(model.classes), tuple(command)),
-            allowed=request.allowed.model_copy(update={"any_design": True}),
-        )
-        listed = list_samples(request, source)
-        _class_numbers(model, {entry.label for entry in listed.entries} - {""}, listed.given)
-        if model.card.bags:
-            yield _of_slides(model, request, listed), None
+    patch_mpp, resize = given.pop("patch_mpp", None), bool(given.pop("resize", False))
+    model.card.with_scale(patch_mpp)  # It refuses a contradiction, before anything is read.
+    with samples_for(model.card, source, command, given, labelled=True) as (request, samples):
+        _class_numbers(model, {entry.label for entry in samples.entries} - {""}, samples.given)
+        if samples.kind == "patches":
+            read = _score_patches(PatchReader(model, request, samples, patch_mpp, resize))
+        elif samples.kind == "slides":
+            read = _score_tiles(model, _tiled_as_trained(model, request, patch_mpp), samples)
         else:
-            yield _of_patches(model, scratch, _patches_in(model, request, listed, patch_mpp))
+            read = _score_slides(model, request, samples)
+        yield _as_cases(model, read, samples.given)
 
 
-def _name_of(source: Input) -> str:
-    """For the domain, where the input names none."""
-    if not isinstance(source, str | os.PathLike):
-        return "local"
-    path = Path(source).resolve()
-    return (path.name if path.is_dir() else path.name.partition(".")[0]) or "local"
+def _as_cases(model: Model, read: _Read, given: Path) -> tuple[Cases, ImageOf | None]:
+    """Sort the samples by their content, so that no score depends on the order of the source."""
+    table = pd.DataFrame(read.rows)
+    table["label"] = table["label"].map(_class_numbers(model, set(table["label"]), given))
+    table = table.sort_values(["domain", "group", "label", "hash"], kind="stable")
+    order, distances, image_of = table.index.to_numpy(), read.scored.distances, read.image_of
+    scored = Scored(read.scored.logits[order], None if distances is None else distances[order])
+    cases = Cases(table.reset_index(drop=True), scored)
+    if image_of is None:
+        return cases, None
+    return cases, lambda row: image_of(order[row])
 
 
 def _class_numbers(model: Model, labels: set[str], given: Path) -> dict[str, int]:
     own = {squashed(name): number for number, name in enumerate(model.classes)}
     if others := sorted(label for label in labels if squashed(label) not in own):
+        renaming, leaving = (map_option(others[0], to) for to in (model.classes[0], "exclude"))
         raise UserError(
             f"{given} has labels that the model does not know: {listing(others, 8)}. Its classes "
-            f"are {', '.join(model.classes)}. Say what each is, as in --map "
-            f"'{others[0]}={model.classes[0]}', or leave it out with --map '{others[0]}=exclude'."
+            f"are {', '.join(model.classes)}. Say what each is, as in {renaming}, or leave "
+            f"it out with {leaving}."
         )
     return {label: own[squashed(label)] for label in labels}
 
 
-def _patches_in(
-    model: Model, request: AddRequest, listed: Listed, patch_mpp: float | None
-) -> Found:
-    card, mpp = model.card, request.mpp
-    if listed.kind == "bags":
-        bag_input(card, listed.given)
-    if listed.kind == "labelled_slides":
-        raise UserError(
-            f"{listed.given} has one label a slide, but the model scores patches. Give it "
-            "annotated slides, or fit a model on whole slides."
-        )
-    request = replace(request, size=card.size, mpp=None)
-    if listed.kind == "slides":
-        return examine(_tiled_as_trained(model, request, mpp, patch_mpp), listed)
-    if not (patch_mpp or card.microns or mpp):
-        if any(entry.mpp for entry in listed.entries):
-            say("note: The model does not know its scale, so the mpp column needs --patch-mpp.")
-        for entry in listed.entries:
-            entry.mpp = None
-        return examine(request, listed)
-    for entry in listed.entries:
-        entry.mpp = entry.mpp or mpp
-    microns = model.field_of_view(1, patch_mpp)
-    found = examine(request, listed)
-    if found.source.mpp is None:
-        say(f"note: Each image is taken to be {microns:g} µm wide. If not, give --mpp.")
-    elif (smallest := found.source.mpp * card.size) < 0.99 * microns:
-        raise UserError(
-            f"The smallest patch of {listed.given} is {smallest:.3g} µm wide, and the model was "
-            f"trained on {microns:.3g} µm. Cut wider patches, or check their µm/px."
-        )
-    else:
-        found.source.mpp = microns / card.size
-    return found
-
-
-def _tiled_as_trained(
-    model: Model, request: AddRequest, mpp: float | None, patch_mpp: float | None
-) -> AddRequest:
+def _tiled_as_trained(model: Model, request: ReadRequest, patch_mpp: float | None) -> ReadRequest:
+    """Here `--mpp` is the scale of the slides that state none, which `add` calls `--slide-mpp`."""
     card = model.card
-    own = {"tile": card.tile, "icc": card.icc, "min_tissue": card.min_tissue, "slide_mpp": mpp}
+    own = {"tile": card.tile, "icc": card.icc, "min_tissue": card.min_tissue}
+    own["slide_mpp"] = request.mpp
     for_slides = {name: value for name, value in own.items() if value is not None}
     scale = model.field_of_view(1, patch_mpp) / card.tile
     return replace(request, size=card.size, mpp=scale, for_slides=for_slides | request.for_slides)
 
 
-def _of_patches(model: Model, scratch: Workspace, found: Found) -> tuple[Cases, ImageOf]:
-    info = found.source.info
-    numbers = _class_numbers(model, set(info.classes), found.root)
-    write_listing(scratch, found.source, found.root, found.entries)
-    found.source.write(scratch.source(NAME))
-    packable, location = open_source(scratch, NAME), Location.of(scratch, NAME)
-    encoding = ShardSettings(jpeg_quality=model.card.jpeg_quality)
-    pack_dataset(info, packable.patches_of, location, encoding, packable.total)
-    index = read_index(location)
-    reader, hashes = open_reader(index), []
+def _score_patches(reader: PatchReader) -> _Read:
+    request, samples = reader.request, reader.samples
+    entries, *_ = scan_patches(request, samples.given, tidied(request, samples.entries))
+    rows = []
 
-    def image(row: int) -> Image:
-        hashes.append(seen.patch_hash(patch := reader.image(row)))
-        return patch
+    def images() -> Iterator[Image]:
+        for image, entry in zip(reader.images(entries), entries, strict=True):
+            name = patch_origin(entry)
+            rows.append(_Row(entry.domain, entry.group, name, entry.label, patch_hash(image)))
+            yield image
 
-    # A domain at a time and in the shards' shuffled order, as ARM and MTL need.
-    domains = index.patches.groupby("domain", sort=False).indices.values()
-    with progress("Scoring patches", len(index.patches)) as advance:
-        parts = [model.score(map(image, rows), advance) for rows in sorted(domains, key=min)]
-    labels = np.array([numbers[name] for name in info.classes])[index.patches["label"]]
-    table = index.patches[["domain", "group", "origin"]].assign(label=labels, hash=hashes)
-    return Cases(table, _joined(parts)), reader.image
+    def image_of(row: int) -> Image:
+        (image,) = reader.images([entries[row]])
+        return image
+
+    with progress("Scoring patches", len(entries)) as advance:
+        return _Read(rows, reader.model.score(images(), advance), image_of)
 
 
-def _of_slides(model: Model, request: AddRequest, listed: Listed) -> Cases:
+def _score_tiles(model: Model, request: ReadRequest, samples: SampleTable) -> _Read:
+    """Score the tiles of annotated slides as they are cut."""
+    found = examine(request, samples)
+    tiling, workers = found.source.tiling, workers_for(model.device.type)
+    assert tiling
+    _class_numbers(model, set(found.source.info.classes), samples.given)
+    rows: list[_Row] = []
+    places: list[tuple[Grid, tuple[int, int]]] = []
+    skip_damage = request.allowed.skip_unreadable
+
+    def images(entry: Entry) -> Iterator[Image]:
+        assert entry.mpp
+        before = len(rows)
+        with read_tiles(found.root / entry.path, workers) as reader:
+            grid = Grid.of(reader, entry.mpp, tiling, model.card.size, skip_damage)
+            for label, tile in annotated_tiles(reader, grid, found.root, entry, tiling):
+                image = model.as_stored(tile.views[0])
+                name = f"{origin(entry.path)}@{tile.corner[0]},{tile.corner[1]}"
+                rows.append(_Row(entry.domain, entry.group, name, label, patch_hash(image)))
+                places.append((grid, tile.corner))
+                yield image
+        if reader.damaged:
+            say(f"warning: Left out {counted(reader.damaged, 'damaged tile')} of {entry.where}.")
+        if len(rows) == before:
+            say(f"warning: No tile was taken from {entry.where}.")
+
+    parts = []
+    with progress("Scoring slides", len(found.entries)) as advance:
+        for entry in found.entries:
+            try:
+                parts.append(model.score(images(entry)))
+            except DamagedRegion as reason:
+                raise UserError(
+                    f"Cannot cut {entry.where}: {reason}. --skip-unreadable leaves out such tiles."
+                ) from None
+            except Unreadable as reason:
+                raise UserError(f"Cannot cut {entry.where}: {reason}.") from None
+            advance(1)
+    if not rows:
+        raise UserError(f"No tile was taken from the slides of {samples.given}. {ADVICE}")
+    return _Read(rows, _joined(parts), lambda row: model.as_stored(read_tile(*places[row])))
+
+
+def _score_slides(model: Model, request: ReadRequest, samples: SampleTable) -> _Read:
+    """Score slides with one label each, from their pixels or their stored features."""
     if "max_per_slide" in request.for_slides:
         raise UserError("This model judges all of a slide's tissue. Leave out --max-per-slide.")
-    if listed.kind == "labelled_slides":
-        require_takes_slides(model)
-        request = _tiled_as_trained(model, request, request.mpp, None)
-    elif listed.kind == "bags":
-        request = replace(request, mpp=None)
+    if samples.kind == "bags":
+        found = examine(replace(request, mpp=None), samples)
+        require_same_features(model.card, found.source.info, samples.given)
     else:
-        takes = "slides or feature files" if model.card.takes_pixels else "feature files"
-        raise UserError(
-            f"{listed.given} labels patches or regions, but the model gives one answer a slide. "
-            f"Give a table of {takes}, with a label each."
-        )
-    found = examine(request, listed)
-    info = found.source.info
-    if info.width:
-        require_same_encoder(model.card, info.width, info.encoder, listed.given)
-    numbers, rows, parts, failures = (
-        _class_numbers(model, set(info.classes), found.root),
-        [],
-        [],
-        [],
-    )
+        found = examine(_tiled_as_trained(model, request, None), samples)
+    tiling, rows, parts, failures = found.source.tiling, [], [], []
     with progress("Scoring slides", len(found.entries)) as advance:
         for entry in found.entries:
             path = found.root / entry.path
             try:
-                if info.tiling:
-                    bag = bag_of_slide(model, path, entry.mpp, info.tiling.min_tissue)
+                if tiling:
+                    bag = bag_of_slide(model, path, entry.mpp, tiling.min_tissue)
                 else:
                     bag = read_bag(path)
             except UserError as error:
                 failures.append(str(error))
             else:
                 parts.append(model.score_bag(bag.features))
-                about = entry.domain, entry.group, origin(entry.path), numbers[entry.label]
-                rows.append((*about, seen.bag_hash(bag.features)))
+                name, content = origin(entry.path), bag_hash(bag.features)
+                rows.append(_Row(entry.domain, entry.group, name, entry.label, content))
             advance(1)
     if failures:
         problem = f"Cannot score {counted(len(failures), 'slide')}:{bullets(failures, 10)}"
         if not (rows and request.allowed.skip_unreadable):
             raise UserError(problem + "Mend them, or leave them out with --skip-unreadable.")
         say(f"warning: {problem.rstrip()}")
-    table = pd.DataFrame(rows, columns=["domain", "group", "origin", "label", "hash"])
-    return Cases(table, _joined(parts))
+    return _Read(rows, _joined(parts))
 
 
 def _joined(parts: Sequence[Scored]) -> Scored:

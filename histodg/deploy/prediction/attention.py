@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import PIL.Image
 from matplotlib import colormaps
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
@@ -14,7 +15,11 @@ from matplotlib.figure import Figure
 from histodg.dataset import Bag
 from histodg.deploy.model import Model, ScoredBag
 from histodg.deploy.prediction.heat_maps import COLOUR_MAP, Layer, TiledSlide, save_map
+from histodg.errors import UserError
 from histodg.sources.bags.places import usual_step
+from histodg.sources.images import Unreadable
+from histodg.sources.slides.slide import Slide
+from histodg.sources.slides.tiles import Grid, read_tiles
 
 CLAM_TILE = 256
 NARROWEST_SCALE = 2
@@ -22,7 +27,34 @@ NARROWEST_SCALE = 2
 
 
 @dataclass(frozen=True)
+class Scan:
+    """The slide that a feature file was made from."""
+
+    slide: Slide
+    overview: PIL.Image.Image
+
+    @classmethod
+    def of(cls, path: Path, bag: Bag) -> "Scan":
+        try:
+            with read_tiles(path) as reader:
+                slide = reader.describe()
+                if bag.slide_size and slide.size and bag.slide_size != slide.size:
+                    sizes = ["{:,}×{:,}".format(*size) for size in (slide.size, bag.slide_size)]
+                    raise UserError(
+                        f"The slide {path.name} is {sizes[0]} px, but its features are of one of "
+                        f"{sizes[1]} px. Give the slide that they were made from."
+                    )
+                # No tile is cut, so the grid's sizes do not matter.
+                grid = Grid(path, slide, side=1, tile=1, size=1, min_tissue=0, skip_damage=True)
+                return cls(slide, reader.overview(grid))
+        except Unreadable as reason:
+            raise UserError(f"Cannot read the slide {path.name}: {reason}.") from None
+
+
+@dataclass(frozen=True)
 class AttentionMap:
+    """The weight that a slide-level model gave each tile of a slide."""
+
     name: str
     slide: TiledSlide
     attention: np.ndarray
@@ -35,26 +67,40 @@ class AttentionMap:
     def of(
         cls, name: str, model: Model, scored: ScoredBag, slide: TiledSlide, in_microns: bool = False
     ) -> "AttentionMap | None":
-        """None if the model's pooling weighs no tiles."""
+        """Map the attention on a slide's tiles. None if the model's pooling weighs no tiles."""
         if scored.attention is None:
             return None
         answer = int(model.answers(scored.probabilities)[0])
         said = f"{model.classes[answer]}, with probability {scored.probabilities[0, answer]:.2f}"
         judgement = model.judge(scored.distances)
-        said += "; unlike the training data" * bool(judgement and judgement.unlike)
+        if judgement and judgement.unlike:
+            said += "; unlike the training data"
         title = f"{name}: {said}", model.card.title, model.card.notice
         return cls(name, slide, scored.attention * len(scored.attention), title, in_microns)
 
     @classmethod
     def of_bag(
-        cls, name: str, model: Model, scored: ScoredBag, bag: Bag, mpp: float | None = None
+        cls,
+        name: str,
+        model: Model,
+        scored: ScoredBag,
+        bag: Bag,
+        mpp: float | None = None,
+        scan: Scan | None = None,
     ) -> "AttentionMap | None":
-        """Of a feature file, without the slide's pixels. None if it has no coordinates."""
+        """Map the attention on a feature file's tiles. None if it has no coordinates.
+
+        Extractors count from the whole slide's corner, and QuPath from its scanned region. Only the
+        slide itself, as `scan`, tells how far apart those are.
+        """
         bag = bag.in_pixels(mpp) if mpp else bag
         if bag.coords is None:
             return None
         corners, in_microns = np.rint(bag.coords).astype(np.int64), bag.unit == "um"
         side = round(bag.tile or usual_step(bag.coords) or CLAM_TILE) or 1
+        if scan and not in_microns:
+            slide = TiledSlide(corners, side, scan.slide.bounds, mpp, scan.overview)
+            return cls.of(name, model, scored, slide)
         size = (0, 0) if in_microns else bag.slide_size or (0, 0)
         right, bottom = np.maximum(corners.max(0) + side, size).tolist()
         slide = TiledSlide(corners, side, (0, 0, right, bottom), 1 if in_microns else mpp)

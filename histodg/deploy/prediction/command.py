@@ -1,5 +1,6 @@
 """`histodg predict`, from its arguments to its files."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,22 +10,29 @@ from histodg._util.outputs import require_writable
 from histodg._util.progress import counted
 from histodg.deploy.arrival import Arrival, judge_patches
 from histodg.deploy.card import read_card
-from histodg.deploy.model import Model, load_model
+from histodg.deploy.model import Model, as_model
 from histodg.deploy.prediction.feature_files import (
     feature_targets,
-    find_feature_files,
     predict_features,
+    slides_of_features,
 )
-from histodg.deploy.prediction.patches import predict_folder
-from histodg.deploy.prediction.slide_batch import predict_slides, slide_targets
-from histodg.deploy.prediction.slide_list import SlideInput, find_slides
+from histodg.deploy.prediction.patches import PatchReader, predict_patches
+from histodg.deploy.prediction.reading import samples_for
+from histodg.deploy.prediction.slide_batch import predict_slides
+from histodg.deploy.prediction.slide_results import slide_inputs, slide_targets, table_target
 from histodg.deploy.tables import write_csv
 from histodg.errors import UserError
+from histodg.sources.options import Assignments
+from histodg.sources.reader import Input, SampleTable
 from histodg.workspace import Workspace
+
+MOST_FILES_NAMED = 3
 
 
 @dataclass(frozen=True)
 class Prediction:
+    """A model's answers, and the files that they were written to."""
+
     table: pd.DataFrame
     """A row a patch, a tile with the name of its `slide`, or a slide if the model scores those."""
     files: list[Path]
@@ -36,64 +44,80 @@ class Prediction:
 
     def __str__(self) -> str:
         counts = self.table["prediction"].value_counts().items()
-        names = ", ".join(map(str, self.files[:3]))
-        more = f" and {counted(len(self.files) - 3, 'more file')}" * (len(self.files) > 3)
-        written = [f"Wrote {names}{more}."] if self.files else []
-        answers = ", ".join(f"{n:,} {name}" for name, n in counts)
-        judged = [str(self.arrival)] if self.arrival else []
-        return "\n".join([answers, *judged, *written, self.notice])
+        lines = [", ".join(f"{n:,} {name}" for name, n in counts)]
+        if self.arrival:
+            lines.append(str(self.arrival))
+        if self.files:
+            names = ", ".join(map(str, self.files[:MOST_FILES_NAMED]))
+            if (more := len(self.files) - MOST_FILES_NAMED) > 0:
+                names += f" and {counted(more, 'more file')}"
+            lines.append(f"Wrote {names}.")
+        return "\n".join([*lines, self.notice])
 
 
 def predict(
     workspace: Workspace | None,
     model: Model | Path | str,
-    source: Path | str,
+    source: Input,
     *,
     out: Path | str | None = None,
     default_in: Path | None = None,
     mpp: float | None = None,
     patch_mpp: float | None = None,
+    resize: bool = False,
     min_tissue: float | None = None,
-    bits: int | None = None,
+    bits: int | Assignments | None = None,
+    column: Assignments | None = None,
+    files: str | Path | Sequence[str | Path] | None = None,
+    sheet: str | None = None,
+    slides: Path | str | None = None,
     force: bool = False,
 ) -> Prediction:
     """Score patches, slides or feature files. The workspace lends its plug-ins.
 
     Without `out`, results go to `predictions.csv` or `predictions/` in `default_in`, or nowhere.
+    `slides` is the folder of the slides that feature files were made from.
     """
-    if not (source := Path(source)).exists():
-        raise UserError(
-            f"{source} does not exist. Give a folder, a slide, a feature file or a manifest."
-        )
     card = model.card if isinstance(model, Model) else read_card(model)
-    bags = find_feature_files(source, card)
-    slides = bags or find_slides(source)
-    if slides and bits is not None:
-        raise UserError("--bits is only for patches. Leave it out.")
-    if out is None and default_in is not None:
-        out = default_in / ("predictions" if slides else "predictions.csv")
-    place = None if out is None else Path(out)
-    targets = feature_targets if bags else _targets
-    files = targets(source, slides, place) if place else []
-    require_writable(files, force=force)
-    loaded = model if isinstance(model, Model) else load_model(model, workspace)
-    if bags:
-        table, files, arrival = predict_features(loaded, source, bags, place, mpp=mpp, force=force)
-        return Prediction(table, files, card.notice, arrival, table)
-    if not slides:
-        table = predict_folder(loaded, source, mpp=mpp, patch_mpp=patch_mpp, bits=bits)
-        table, arrival = judge_patches(loaded, table)
-        if files:
-            write_csv(table, files[0], force=force)
-        return Prediction(table, files, loaded.card.notice, arrival)
-    options = {"mpp": mpp, "patch_mpp": patch_mpp, "min_tissue": min_tissue}
-    scored = predict_slides(loaded, source, slides, place, force=force, **options)
-    return Prediction(
-        scored.table, scored.files, loaded.card.notice, scored.arrival, scored.summary
-    )
+    card.with_scale(patch_mpp)  # It refuses a contradiction, before anything is read.
+    command = ("histodg", "predict", "MODEL" if isinstance(model, Model) else str(model))
+    options: dict[str, object] = {"mpp": mpp, "min_tissue": min_tissue, "bits": bits}
+    options |= {"column": column, "files": files, "sheet": sheet}
+    with samples_for(card, source, command, options, labelled=False) as (request, samples):
+        if request.bits and samples.kind != "patches":
+            raise UserError("--bits is only for patches. Leave it out.")
+        if slides is not None and samples.kind != "bags":
+            raise UserError("--slides is only for feature files. Leave it out.")
+        if out is None and default_in is not None:
+            out = default_in / ("predictions.csv" if samples.kind == "patches" else "predictions")
+        place = None if out is None else Path(out)
+        targets = _targets(samples, place) if place else []
+        require_writable(targets, force=force)
+        loaded = as_model(model, workspace)
+
+        if samples.kind == "patches":
+            reader = PatchReader(loaded, request, samples, patch_mpp, resize)
+            table, arrival = judge_patches(loaded, *predict_patches(reader))
+            for target in targets:
+                write_csv(table, target, force=force)
+            return Prediction(table, targets, card.notice, arrival)
+
+        inputs = slide_inputs(samples)
+        if samples.kind == "bags":
+            scans = {} if slides is None else slides_of_features(inputs, Path(slides))
+            table, written, arrival = predict_features(
+                loaded, samples.given, inputs, place, mpp=mpp, scans=scans, force=force
+            )
+            return Prediction(table, written, card.notice, arrival, table)
+
+        scales = {"mpp": mpp, "patch_mpp": patch_mpp, "min_tissue": min_tissue}
+        scored = predict_slides(loaded, samples.given, inputs, place, force=force, **scales)
+        return Prediction(scored.table, scored.files, card.notice, scored.arrival, scored.summary)
 
 
-def _targets(source: Path, slides: list[SlideInput], out: Path) -> list[Path]:
-    if slides:
-        return slide_targets(source, slides, out)
-    return [out / "predictions.csv" if out.is_dir() else out]
+def _targets(samples: SampleTable, out: Path) -> list[Path]:
+    """List every file that may be written."""
+    if samples.kind == "patches":
+        return table_target(samples.given, out / "predictions.csv" if out.is_dir() else out)
+    targets = feature_targets if samples.kind == "bags" else slide_targets
+    return targets(samples.given, slide_inputs(samples), out)

@@ -1,4 +1,4 @@
-"""A value for each tile of a slide, as a picture and as objects for QuPath."""
+"""Shows a value for each tile of a slide, as a picture and as objects for QuPath."""
 
 import json
 import math
@@ -51,7 +51,7 @@ class TiledSlide:
     overview: PIL.Image.Image | None = None
 
     def geojson(self, properties: Iterable[dict[str, object]]) -> dict[str, object]:
-        """Tiles as QuPath exports them: it counts from the corner of the scanned region."""
+        """Describe the tiles as QuPath does, which counts from the corner of the scanned region."""
         corners = (self.corners - self.bounds[:2]).tolist()
         features = [
             {
@@ -67,7 +67,7 @@ class TiledSlide:
 
     @style()
     def heat_map(self, title: Sequence[str], layers: Sequence[Layer]) -> Figure:
-        """The slide, if its pixels are known, beside a panel for each layer."""
+        """Draw the slide, if its pixels are known, beside a panel for each layer."""
         left, top, right, bottom = self.bounds
         extent, count = (left, right, bottom, top), len(layers) + (self.overview is not None)
         height = 5 * np.clip((bottom - top) / (right - left), 0.3, 2) + 1.2
@@ -95,7 +95,7 @@ class TiledSlide:
         return figure
 
     def painted(self, values: NDArray[np.floating]) -> NDArray[np.floating]:
-        """The scanned region, shrunk: NaN where no tile lies, and the mean where several do."""
+        """Paint the scanned region, shrunk: NaN where no tile lies, the mean where several do."""
         size = np.subtract(self.bounds[2:], self.bounds[:2])
         scale = OVERVIEW_SIDE / size.max()
         total, count = np.zeros((2, *np.maximum(1, np.rint(scale * size[::-1])).astype(int)))
@@ -108,7 +108,7 @@ class TiledSlide:
         return np.asarray(total / np.where(count, count, np.nan))
 
     def _add_scale_bar(self, axes: Axes) -> None:
-        """Below the picture, where it hides no tissue."""
+        """Draw a scale bar below the picture, where it hides no tissue."""
         length, label = scale_bar(self.bounds[2] - self.bounds[0], self.mpp)
         share = length / (self.bounds[2] - self.bounds[0])
         below = {"bbox_to_anchor": (0, 0), "bbox_transform": axes.transAxes}
@@ -144,7 +144,7 @@ def save_map(shown: TileMap, folder: Path | str, *, force: bool) -> list[Path]:
 
 
 def scale_bar(width: float, mpp: float | None) -> tuple[float, str]:
-    """A round length of at most a quarter of `width`: in pixels, and in words."""
+    """Choose a round length of at most a quarter of `width`, and give it in pixels and words."""
     most = width * (mpp or 1) / 4
     power = 10.0 ** math.floor(math.log10(most))
     length = power * max(step for step in (1, 2, 5) if step == 1 or step * power <= most)

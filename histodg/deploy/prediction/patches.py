@@ -1,19 +1,155 @@
-"""Scoring a folder of patches."""
+"""Brings patches to a model's size and scale, and scores them."""
 
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import pandas as pd
 
 from histodg._util.images import Image, decode
-from histodg._util.progress import counted, progress, say
+from histodg._util.progress import progress, say
 from histodg.deploy.model import Model
+from histodg.deploy.prediction.reading import samples_for
 from histodg.errors import UserError
-from histodg.sources.bit_depths import bits_in_use
+from histodg.sources.bit_depths import ask_for_bits, bits_of
 from histodg.sources.entry import Entry, bullets
-from histodg.sources.folders import is_image, walk
-from histodg.sources.images import Unreadable, as_patch, depth_of, load, open_image, read_file
+from histodg.sources.images import (
+    Unreadable,
+    as_patch,
+    depth_of,
+    load,
+    open_image,
+    require_storable,
+)
+from histodg.sources.options import Assignments
+from histodg.sources.patch_files import patch_origin, without_repeated_rows
+from histodg.sources.reader import SampleTable
+from histodg.sources.request import ReadRequest
+from histodg.sources.samples import TIFF_STARTS, Depth
+from histodg.sources.scanning import contents_of
+from histodg.sources.slides.slide import stated_mpp
+
+LEAST_FIELD = 0.95
+"""The share of a training patch's side that an image must span. Scanners of one nominal
+magnification differ by a few percent."""
+REGION_FIELDS = 2
+"""An image that spans this many training patches a side is more likely a region than a patch."""
+
+
+@dataclass
+class PatchReader:
+    """Reads patches as the model's training patches were stored. No file affects another."""
+
+    model: Model
+    request: ReadRequest
+    samples: SampleTable
+    patch_mpp: float | None = None
+    resize: bool = False
+    """Whether an image of unknown scale shows as much tissue as a training patch, at any size."""
+
+    def __post_init__(self) -> None:
+        self._microns = self.model.card.with_scale(self.patch_mpp).microns
+        self._told_of_width = False
+
+    def images(self, entries: Sequence[Entry]) -> Iterator[Image]:
+        """Yield each entry's image. Those that cannot be read are all named at the end."""
+        unreadable: list[str] = []
+        of_unknown_depth: list[tuple[Entry, Depth]] = []
+        for entry, content in contents_of(self.samples.root, entries):
+            try:
+                if isinstance(content, Unreadable):
+                    raise content
+                opened = open_image(content)
+                side, depth = min(load(opened).size), depth_of(opened)
+                require_storable(opened, content)
+                bits = bits_of(entry, depth, self.request.bits) if depth else None
+                field = self._field(entry, side, self._stated_mpp(entry, content))
+                if depth and bits is None:
+                    of_unknown_depth.append((entry, depth))
+                # After a fault nothing is scored, and the rest is read only for the message.
+                if not (unreadable or of_unknown_depth):
+                    yield self._as_trained(content, field, bits)
+            except Unreadable as reason:
+                unreadable.append(f"{entry.where}: {reason}")
+        if unreadable:
+            raise UserError(
+                f"Cannot read in {self.samples.given}:{bullets(unreadable)}Mend or remove them."
+            )
+        if of_unknown_depth:
+            raise ask_for_bits(of_unknown_depth)
+
+    def _as_trained(self, content: bytes, field: float | None, bits: int | None) -> Image:
+        patch, extension = as_patch(content, self.model.card.size, field, bits)
+        return decode(patch) if extension == "jpg" else self.model.as_stored(decode(patch))
+
+    def _stated_mpp(self, entry: Entry, content: bytes) -> float | None:
+        if entry.column or not content.startswith(TIFF_STARTS):
+            return None
+        return stated_mpp(self.samples.root / entry.path)
+
+    def _field(self, entry: Entry, side: int, stated: float | None) -> float | None:
+        """Find how many of an image's pixels span one training patch. None means all of them."""
+        given = entry.mpp or self.request.mpp
+        mpp = entry.mpp or stated or self.request.mpp
+        if mpp is None or self._microns is None:
+            self._require_whole_image_will_do(entry, side, has_given_scale=given is not None)
+            return None
+        field = self._microns / mpp
+        if side < LEAST_FIELD * field:
+            raise UserError(
+                f"{entry.where} is {side} px at {mpp:g} µm/px, and so smaller than the {field:.0f} "
+                f"px ({self._microns:g} µm) that a training patch spans. Cut wider patches, or "
+                "check their µm/px."
+            )
+        if side >= REGION_FIELDS * field and given is None:
+            raise UserError(
+                f"{entry.where} states {mpp:g} µm/px, so it is {side * mpp:g} µm wide, and a "
+                f"training patch is {self._microns:g} µm. With --min-tissue 0.5, `histodg predict` "
+                f"tiles such images as slides. With --mpp {mpp:g}, only their centres are scored."
+            )
+        if side >= REGION_FIELDS * field:
+            self._tell_of_width(f"Only the central {self._microns:g} µm of wider images is scored.")
+        return field
+
+    def _require_whole_image_will_do(self, entry: Entry, side: int, has_given_scale: bool) -> None:
+        """Where a scale is unknown, only an image of the training size passes without asking."""
+        card = self.model.card
+        if self.resize:
+            return
+        resizing = "If each image shows as much tissue as a training patch, give --resize instead."
+        if has_given_scale:
+            raise UserError(
+                f"The model does not know the scale of its {card.size} px training patches. Give "
+                f"their µm/px with --patch-mpp. {resizing}"
+            )
+        if side not in (card.size, card.tile):
+            remedy = "Give the images' µm/px with --mpp"
+            if self._microns is None:
+                remedy += ", and that of the training patches with --patch-mpp"
+            raise UserError(
+                f"{entry.where} is {side} px, the model's patches are {card.size} px, and their "
+                f"scales cannot be compared. {remedy}. {resizing}"
+            )
+        if self._microns:
+            self._tell_of_width(
+                f"Each image is taken to be {self._microns:g} µm wide. If not, give --mpp."
+            )
+
+    def _tell_of_width(self, note: str) -> None:
+        if not self._told_of_width:
+            self._told_of_width = True
+            say(f"note: {note}")
+
+
+def predict_patches(reader: PatchReader) -> tuple[pd.DataFrame, list[str]]:
+    """Score a source's patches. Return a row for each, and each one's group if it is known."""
+    entries = without_repeated_rows(reader.samples.entries)
+    with progress("Scoring patches", len(entries)) as advance:
+        scored = reader.model.score(reader.images(entries), advance)
+    # A decompressed bundle lies in a temporary folder, whose name says nothing.
+    paths = [patch_origin(entry) if entry.column else entry.path for entry in entries]
+    table = pd.DataFrame({"path": paths, **reader.model.columns(scored)})
+    return table, [entry.group for entry in entries]
 
 
 def predict_folder(
@@ -22,64 +158,17 @@ def predict_folder(
     *,
     mpp: float | None = None,
     patch_mpp: float | None = None,
-    bits: int | None = None,
+    bits: int | Assignments | None = None,
+    resize: bool = False,
 ) -> pd.DataFrame:
-    """A row an image, at any depth: `path`, `prediction`, `p_CLASS` for each class, `distance`.
+    """Score every image below a folder: `path`, `prediction`, each `p_CLASS`, and `distance`.
 
-    With the images' `mpp`, their centres are scored at the training patches' scale. Without it,
-    each image is taken to show as much tissue as a training patch. `bits` are those that 16-bit
-    images use, and are guessed if it is None.
+    With `mpp`, the µm/px of the images that state none, their centres are scored at the training
+    patches' scale. Without it they must have the training size, unless `resize` says that each
+    shows as much tissue as a training patch. `bits` are those that 16-bit images use.
     """
-    if bits is not None and bits not in range(8, 17):
-        raise UserError(f"--bits cannot be {bits!r}. It must be between 8 and 16.")
-    field = None if mpp is None else model.field_of_view(mpp, patch_mpp)
-    if mpp is None and model.card.microns:
-        say(f"note: Each image is taken to be {model.card.microns:g} µm wide. If not, give --mpp.")
-    root = Path(folder)
-    paths = [path for path in walk(root) if is_image(path)]
-    if not paths:
-        raise UserError(
-            f"{root} holds no patches: no file there is a PNG, JPEG, TIFF or other ordinary image."
-        )
-    depths = _bits_in_use(root, paths, bits)
-    order, unreadable = model.order_for(len(paths)), []
-
-    def images() -> Iterator[Image]:
-        for number in order:
-            try:
-                content = read_file(root / paths[number])
-                if min(load(open_image(content)).size) < round(field or 0):
-                    raise Unreadable(f"smaller than the {field:.0f} px that a training patch spans")
-                patch, extension = as_patch(
-                    content, model.card.size, field, depths.get(paths[number])
-                )
-                yield decode(patch) if extension == "jpg" else model.as_stored(decode(patch))
-            except Unreadable as reason:
-                unreadable.append(f"{paths[number]}: {reason}")
-
-    with progress("Scoring patches", len(paths)) as advance:
-        scored = model.score(images(), advance)
-    if unreadable:
-        raise UserError(f"Cannot read in {root}:{bullets(sorted(unreadable))}Mend or remove them.")
-    table = pd.DataFrame({"path": [paths[number] for number in order], **model.columns(scored)})
-    return table.iloc[order.argsort()].reset_index(drop=True)
-
-
-def _bits_in_use(root: Path, paths: list[str], given: int | None) -> dict[str, int]:
-    """Of each 16-bit image, with the folder judged as `histodg add` judges a domain."""
-    deep = []
-    for path in paths:
-        if not path.lower().endswith((".jpg", ".jpeg")):
-            with suppress(Unreadable):  # it is named later, with the others
-                if depth := depth_of(open_image(read_file(root / path))):
-                    deep.append((Entry(path, domain=""), depth))
-    if given:
-        return {entry.path: given for entry, _ in deep}
-    bits = dict(zip((entry.path for entry, _ in deep), bits_in_use(deep), strict=True))
-    if guessed := [entry.path for entry, depth in deep if depth.guessed and bits[entry.path] < 16]:
-        say(
-            f"warning: No depth is stated in {counted(len(guessed), '16-bit image')}, and "
-            f"{guessed[0]} is read as {bits[guessed[0]]}-bit, which is a guess. If it is wrong, "
-            "give --bits N."
-        )
-    return bits
+    command, options = ("histodg", "predict", "MODEL"), {"mpp": mpp, "bits": bits}
+    with samples_for(model.card, folder, command, options, labelled=False) as (request, samples):
+        if samples.kind != "patches":
+            raise UserError(f"{folder} holds slides, and no patches. Use `histodg predict`.")
+        return predict_patches(PatchReader(model, request, samples, patch_mpp, resize))[0]

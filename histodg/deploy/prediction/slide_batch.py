@@ -1,7 +1,6 @@
-"""Scoring many slides: past a broken one, from where an earlier call stopped, into one table."""
+"""Scores many slides: past a broken one, from where an earlier call stopped, into one table."""
 
 import hashlib
-from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -20,13 +19,11 @@ from histodg.deploy.arrival import Arrival, summarize
 from histodg.deploy.familiarity import Distances
 from histodg.deploy.model import Model
 from histodg.deploy.prediction.heat_maps import slide_outputs
-from histodg.deploy.prediction.slide_list import SlideInput
+from histodg.deploy.prediction.slide_results import SlideInput, slide_name, slide_targets
 from histodg.deploy.prediction.slides import (
     SlidePrediction,
     least_tissue,
     predict_slide,
-    require_takes_slides,
-    slide_name,
 )
 from histodg.deploy.tables import write_csv
 from histodg.errors import UserError
@@ -40,21 +37,21 @@ RECORDS = ".histodg-scored"
 
 
 class _Record(Stored):
-    """Of a slide that is done. It is written last."""
+    """Says that a slide is done. It is written after the slide's results."""
 
     format: int = 1
     """It is in the key: raise it when a slide would be scored or drawn otherwise."""
     key: str
     summary: dict[str, Any]
     files: dict[str, str]
-    """The digest of each, by its path from the folder of the slide's results."""
+    """The digest of each result, by its path from the folder of the slide's results."""
 
 
 @dataclass(frozen=True)
 class _Done:
     summary: dict[str, Any]
     tiles: pd.DataFrame | None
-    """None from a slide-level model."""
+    """A row a tile, or None if the model answers for whole slides."""
     files: list[Path]
     earlier: bool = False
 
@@ -62,7 +59,7 @@ class _Done:
         text = counted(self.summary["tiles"], "tile")
         if answer := self.summary.get("prediction"):
             text = f"{answer}, with probability {self.summary[f'p_{answer}']:.2f}, from {text}"
-        return text + " (already scored)" * self.earlier
+        return f"{text} (already scored)" if self.earlier else text
 
     @property
     def distances(self) -> Distances | None:
@@ -82,22 +79,6 @@ class ScoredSlides:
     arrival: Arrival
 
 
-def slide_targets(source: Path, slides: Sequence[SlideInput], out: Path) -> list[Path]:
-    """Every file that may be written, the summary first."""
-    if out.is_file():
-        raise UserError(f"{out} is a file, but a slide's results need a folder.")
-    # Calls for single slides may share a folder.
-    files = [out / (f"{slides[0].name}.summary.csv" if slides[0].path == source else "summary.csv")]
-    files += [file for s in slides for file in slide_outputs(out / s.below, slide_name(s.path))]
-    inputs = {source.resolve(), *(slide.path.resolve() for slide in slides)}
-    for file, count in Counter(files).items():
-        if count > 1:
-            raise UserError(f"Two results of {source} would be called {file.name}. Rename a slide.")
-        if file.resolve() in inputs:
-            raise UserError(f"A result would replace {file} itself. Choose another --out.")
-    return files
-
-
 def predict_slides(
     model: Model,
     source: Path,
@@ -109,15 +90,14 @@ def predict_slides(
     min_tissue: float | None = None,
     force: bool = False,
 ) -> ScoredSlides:
-    """A slide that fails is named at the end, when the others' results are written."""
-    require_takes_slides(model)
-    model.field_of_view(1 if mpp is None else mpp, patch_mpp)  # or every slide would fail of it
-    scorer = _Scorer(model, out, patch_mpp, least_tissue(model, min_tissue), force)
+    """Score each slide. One that fails is named at the end, when the others are written."""
+    model.field_of_view(1, patch_mpp)  # A model without a scale would fail on every slide.
+    scorer = _Scorer(model, out, mpp, patch_mpp, least_tissue(model, min_tissue), force)
     done: dict[str, _Done] = {}
     failures: dict[str, str] = {}
     for number, slide in enumerate(slides, 1):
         try:
-            done[slide.name] = scorer.score(slide, slide.mpp or mpp)
+            done[slide.name] = scorer.score(slide)
             news = str(done[slide.name])
         except UserError as error:
             if slide.path == source:
@@ -150,25 +130,38 @@ def _summary(
         rows[name] |= {"distance": judged.distance, "limit": judged.limit, "unlike": judged.unlike}
     table = pd.DataFrame([{"slide": s.name, **rows.get(s.name, {})} for s in slides])
     table = table.astype({"tiles": "Int64"}) if done else table
-    return table.assign(error=[failures.get(slide.name, "") for slide in slides])
+    return table.assign(
+        error=[slide.without_folder(failures.get(slide.name, "")) for slide in slides]
+    )
 
 
+@dataclass
 class _Scorer:
-    def __init__(
-        self, model: Model, out: Path | None, patch_mpp: float | None, tissue: float, force: bool
-    ) -> None:
-        self.model, self.out, self.force = model, out, force
-        self.patch_mpp, self.min_tissue = patch_mpp, tissue
-        self._model_digest = _digest_of(model) if out else ""
+    """Scores one slide at a time, unless the same results are already in `out`."""
 
-    def score(self, slide: SlideInput, mpp: float | None) -> _Done:
+    model: Model
+    out: Path | None
+    mpp: float | None
+    patch_mpp: float | None
+    min_tissue: float
+    force: bool
+
+    def __post_init__(self) -> None:
+        self._model_digest = _digest_of(self.model) if self.out else ""
+
+    def score(self, slide: SlideInput) -> _Done:
         folder = self.out and self.out / slide.below
         record = folder and folder / RECORDS / f"{slide_name(slide.path)}.json"
-        key = self._key(slide.path, mpp) if record else ""
+        key = self._key(slide) if record else ""
         if record and (earlier := _earlier(record, key)):
             return earlier
         scored = predict_slide(
-            self.model, slide.path, mpp=mpp, patch_mpp=self.patch_mpp, min_tissue=self.min_tissue
+            self.model,
+            slide.path,
+            mpp=self.mpp,
+            corrected_mpp=slide.mpp,
+            patch_mpp=self.patch_mpp,
+            min_tissue=self.min_tissue,
         )
         tiles = scored.tiles if isinstance(scored, SlidePrediction) else None
         done = _Done(
@@ -182,13 +175,16 @@ class _Scorer:
             _remember(record, key, done)
         return done
 
-    def _key(self, path: Path, mpp: float | None) -> str:
+    def _key(self, slide: SlideInput) -> str:
+        """Hash all that decides a slide's results."""
         try:
-            slide = slide_digest(path)
+            content = slide_digest(slide.path)
         except Unreadable as reason:
-            raise UserError(f"Cannot read the slide {path}: {reason}.") from None
-        scales = [value and float(value) for value in (mpp, self.patch_mpp, self.min_tissue)]
-        return digest([_Record.model_fields["format"].default, self._model_digest, slide, scales])
+            raise UserError(f"Cannot read the slide {slide.path}: {reason}.") from None
+        options = (self.mpp, slide.mpp, self.patch_mpp, self.min_tissue)
+        numbers = [value and float(value) for value in options]
+        version = _Record.model_fields["format"].default
+        return digest([version, self._model_digest, content, numbers])
 
 
 def _remember(record: Path, key: str, done: _Done) -> None:
@@ -214,7 +210,7 @@ def _earlier(path: Path, key: str) -> _Done | None:
 
 
 def _digest_of(model: Model) -> str:
-    """Of its card, its weights, and the code of the plug-ins that it runs."""
+    """Hash a model's card, its weights, and the code of the plug-ins that it runs."""
     card, rule = model.card, model.classifier.members[0]
     code = [version_of(type(part)) for part in (rule, rule.backbone, model.normalizer) if part]
     code += [] if card.blueprint else [BACKBONES[card.backbone].version]

@@ -1,4 +1,4 @@
-"""Scoring a whole slide: tile by tile, or as one bag."""
+"""Scores a whole slide: tile by tile, or as one bag."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -15,22 +15,23 @@ from matplotlib.figure import Figure
 from PIL import ImageColor
 
 from histodg._util.images import Image
-from histodg._util.parallel import available_cores
 from histodg._util.progress import progress, say
 from histodg.dataset import Bag, Tiling
-from histodg.deploy.model import NOTICE, Model
+from histodg.deploy.card import NOTICE
+from histodg.deploy.model import Model
 from histodg.deploy.prediction.attention import AttentionMap
 from histodg.deploy.prediction.heat_maps import Layer, TiledSlide, save_map
+from histodg.deploy.prediction.reading import require_takes_slides
+from histodg.deploy.prediction.slide_results import slide_name
 from histodg.errors import UserError
+from histodg.shards.bags import as_stored
 from histodg.sources import limits
 from histodg.sources.images import Unreadable
 from histodg.sources.slides.first_look import grid_fits, grid_size
 from histodg.sources.slides.regions import Box
-from histodg.sources.slides.slide import Slide
+from histodg.sources.slides.slide import UNKNOWN_DEPTH, Slide
 from histodg.sources.slides.thumbnail import COLOURS
-from histodg.training.machine_use import MOST_LOADER_WORKERS
-from histodg.training.slides.embedding import as_stored
-from histodg.training.slides.tiles import Grid, read_tiles
+from histodg.sources.slides.tiles import Grid, read_tiles, workers_for
 
 MOST_PANELS = 6
 
@@ -55,7 +56,7 @@ class SlidePrediction:
         return save_map(self, folder, force=force)
 
     def summary(self) -> dict[str, Any]:
-        """The share of the tiles that each class gets, and its mean probability."""
+        """Return the share of the tiles that each class gets, and its mean probability."""
         answers = self.tiles["prediction"]
         return {
             "tiles": len(answers),
@@ -80,7 +81,7 @@ class SlidePrediction:
         )
 
     def heat_map(self) -> Figure:
-        """The slide beside the positive class's probability, or beside each class's."""
+        """Draw the slide beside the positive class's probability, or beside each class's."""
         scale = Normalize(0, 1), np.linspace(0, 1, 5).tolist()
         layers = [
             Layer(f"probability of {name}", self.tiles[f"p_{name}"].to_numpy(), *scale)
@@ -111,9 +112,14 @@ class SlideAnswer:
         return {"tiles": len(self.bag.features), **self.answer}
 
 
-def slide_name(path: Path) -> str:
-    """A DICOM slide is a folder, whose name is often a number with dots."""
-    return path.resolve().name if path.is_dir() else path.stem
+@dataclass(frozen=True)
+class _Reading:
+    """How one slide is read. The fields are the options of `predict_slide`."""
+
+    mpp: float | None = None
+    corrected_mpp: float | None = None
+    patch_mpp: float | None = None
+    min_tissue: float | None = None
 
 
 def predict_slide(
@@ -121,21 +127,29 @@ def predict_slide(
     path: Path | str,
     *,
     mpp: float | None = None,
+    corrected_mpp: float | None = None,
     patch_mpp: float | None = None,
     min_tissue: float | None = None,
 ) -> SlidePrediction | SlideAnswer:
-    """`patch_mpp` is the µm/px of the stored training patches, for a model that does not know."""
+    """Score one slide: each of its tiles or, with a slide-level model, the whole.
+
+    `mpp` is the slide's µm/px if it states none. `corrected_mpp` replaces what it states, as a
+    table's `mpp` column does. `patch_mpp` is that of the training patches, if the model lacks it.
+    """
     card, name = model.card, slide_name(Path(path))
+    reading = _Reading(mpp, corrected_mpp, patch_mpp, min_tissue)
     if card.bags:
-        bag, slide = _embedded(model, Path(path), mpp, patch_mpp, min_tissue)
+        bag, slide = _embedded(model, Path(path), reading)
         scored = model.score_bag(bag.features)
         answer = pd.DataFrame(model.columns(scored)).to_dict("records")[0]
         return SlideAnswer(name, answer, bag, AttentionMap.of(name, model, scored, slide))
-    with _tissue(model, Path(path), mpp, patch_mpp, min_tissue) as tissue:
+    with _tissue(model, Path(path), reading) as tissue:
         columns = model.columns(model.score(map(model.as_stored, tissue.images)))
     tiles = pd.DataFrame(tissue.taken, columns=["x", "y"]).assign(**columns)
     judgement = model.judge(columns.get("distance"))
-    unlike = "; the slide is unlike its training data" * bool(judgement and judgement.unlike)
+    title = card.title
+    if judgement and judgement.unlike:
+        title += "; the slide is unlike its training data"
     return SlidePrediction(
         name,
         tiles.sort_values(["y", "x"], ignore_index=True),
@@ -145,27 +159,19 @@ def predict_slide(
         model.classes,
         card.spec.data.positive,
         tissue.mpp,
-        (card.title + unlike, card.notice),
+        (title, card.notice),
     )
 
 
 def bag_of_slide(
     model: Model, path: Path | str, mpp: float | None = None, min_tissue: float | None = None
 ) -> Bag:
-    """By the encoder that a slide-level model holds, as the embed stage would make it."""
-    return _embedded(model, Path(path), mpp, None, min_tissue)[0]
-
-
-def require_takes_slides(model: Model) -> None:
-    if not model.card.takes_pixels:
-        raise UserError(
-            "The model was fitted on stored features, so it holds no encoder for slides. Give it "
-            "feature files from the same encoder."
-        )
+    """Embed a slide of this µm/px with the model's encoder, as the embed stage would."""
+    return _embedded(model, Path(path), _Reading(corrected_mpp=mpp, min_tissue=min_tissue))[0]
 
 
 def least_tissue(model: Model, asked: float | None) -> float:
-    """A slide-level model's answer depends on which tiles it gets, so it brings its own."""
+    """Choose the least share of tissue. A slide-level model brings its training's."""
     own = model.card.min_tissue if model.card.bags else None
     return next(share for share in (asked, own, Tiling().min_tissue) if share is not None)
 
@@ -180,11 +186,9 @@ class _Tissue:
     """The corners of the images that have come so far."""
 
 
-def _embedded(
-    model: Model, path: Path, mpp: float | None, patch_mpp: float | None, min_tissue: float | None
-) -> tuple[Bag, TiledSlide]:
-    require_takes_slides(model)
-    with _tissue(model, path, mpp, patch_mpp, min_tissue) as tissue:
+def _embedded(model: Model, path: Path, reading: _Reading) -> tuple[Bag, TiledSlide]:
+    require_takes_slides(model.card)
+    with _tissue(model, path, reading) as tissue:
         features = as_stored(model.embed(tissue.images))
     corners, side, slide = np.array(tissue.taken), tissue.grid.side, tissue.grid.slide
     bag = Bag(features, corners.astype(np.float32), side, "px", slide.size or slide.bounds[2:])
@@ -192,21 +196,18 @@ def _embedded(
 
 
 @contextmanager
-def _tissue(
-    model: Model, path: Path, mpp: float | None, patch_mpp: float | None, min_tissue: float | None
-) -> Iterator[_Tissue]:
-    card, share = model.card, least_tissue(model, min_tissue)
-    workers = min(MOST_LOADER_WORKERS, available_cores() - 1) * (model.device.type == "cuda")
+def _tissue(model: Model, path: Path, reading: _Reading) -> Iterator[_Tissue]:
+    card, share = model.card, least_tissue(model, reading.min_tissue)
     taken: list[tuple[int, int]] = []
     try:
-        with read_tiles(path, max(1, workers)) as reader:
+        with read_tiles(path, workers_for(model.device.type)) as reader:
             slide = reader.describe()
-            mpp = _scale(path, slide, mpp)
-            side = _side(path, slide, mpp, model.field_of_view(mpp, patch_mpp))
+            if slide.unknown_depth:
+                raise Unreadable(UNKNOWN_DEPTH)
+            mpp = _scale(path, slide, reading)
+            side = _side(path, slide, mpp, model.field_of_view(mpp, reading.patch_mpp))
             grid = Grid(path, slide, side, card.tile, card.size, share, card.icc)
             picture, corners = reader.survey(grid)
-            if not card.bags:
-                corners = corners[model.order_for(len(corners))]
 
             def images() -> Iterator[Image]:
                 for tile in reader.tiles(grid, corners, advance=advance):
@@ -221,16 +222,13 @@ def _tissue(
         raise UserError(f"No tile of {path} is {share:.0%} tissue. Try a lower --min-tissue.")
 
 
-def _scale(path: Path, slide: Slide, given: float | None) -> float:
-    if given is None:
-        if slide.mpp is None:
-            raise UserError(
-                f"{path} does not tell its µm/px. Give it with --mpp, or in the manifest."
-            )
-        return slide.mpp
-    if slide.mpp and not math.isclose(given, slide.mpp, rel_tol=0.05):
-        say(f"warning: {path} tells {slide.mpp:g} µm/px, but is read at the {given:g} given.")
-    return given
+def _scale(path: Path, slide: Slide, reading: _Reading) -> float:
+    corrected = reading.corrected_mpp
+    if (mpp := corrected or slide.mpp or reading.mpp) is None:
+        raise UserError(f"{path} does not tell its µm/px. Give it with --mpp, or in the manifest.")
+    if corrected and slide.mpp and not math.isclose(corrected, slide.mpp, rel_tol=0.05):
+        say(f"warning: {path} tells {slide.mpp:g} µm/px, but is read at the {corrected:g} given.")
+    return mpp
 
 
 def _side(path: Path, slide: Slide, mpp: float, field_of_view: float) -> int:

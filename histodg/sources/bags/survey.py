@@ -21,8 +21,8 @@ from histodg.sources.fingerprint import Source, content_digest, count_groups, ta
 from histodg.sources.folders import root_of
 from histodg.sources.images import Unreadable
 from histodg.sources.listing import Listing, origin
-from histodg.sources.patch_files import without_repeated_rows
-from histodg.sources.request import AddRequest, Found
+from histodg.sources.patch_files import tidied
+from histodg.sources.request import Found, ReadRequest
 from histodg.sources.workers import in_chunks
 
 
@@ -35,7 +35,7 @@ class _BagSummary(NamedTuple):
     tile_microns: float | None
 
 
-def find_bags(request: AddRequest, table: Path, entries: list[Entry]) -> Found:
+def find_bags(request: ReadRequest, table: Path, entries: list[Entry]) -> Found:
     """Read every feature file once, and one at a time in each worker."""
     entries = _checked_table(request, entries)
     paths = [entry.path for entry in entries]
@@ -64,7 +64,7 @@ def find_bags(request: AddRequest, table: Path, entries: list[Entry]) -> Found:
 
 
 def find_labelled_slides(
-    request: AddRequest, table: Path, entries: list[Entry], tiling: Tiling
+    request: ReadRequest, table: Path, entries: list[Entry], tiling: Tiling
 ) -> Found:
     from histodg.sources.slides.survey import SIZE, open_slides
 
@@ -83,23 +83,21 @@ def labelled_slides(listing: Listing, domain: str) -> Iterator[LabelledSlide]:
         yield LabelledSlide(e.slide, e.label, e.group, origin(e.path), e.sha256, e.mpp, read)
 
 
-def _checked_table(request: AddRequest, entries: list[Entry]) -> list[Entry]:
+def _checked_table(request: ReadRequest, entries: list[Entry]) -> list[Entry]:
     """What needs no file is checked first, so that the user does not wait to be refused."""
-    names.unify_spelling(entries)
-    names.assign_groups(entries, request.group_pattern)
-    entries = without_repeated_rows(entries)
+    entries = tidied(request, entries)
     check_groups(entries, request.allowed)
     request.positive_among(_checked_classes(request, entries))
     return entries
 
 
-def _checked_classes(request: AddRequest, entries: list[Entry]) -> list[str]:
+def _checked_classes(request: ReadRequest, entries: list[Entry]) -> list[str]:
     check_counts(tabulate((entry.domain, entry.label) for entry in entries), request.allowed)
     return sorted({entry.label for entry in entries})
 
 
 def _found(
-    request: AddRequest,
+    request: ReadRequest,
     table: Path,
     entries: list[Entry],
     skipped: list[tuple[Entry, str]],
@@ -107,7 +105,8 @@ def _found(
 ) -> Found:
     classes = _checked_classes(request, entries) if skipped else sorted({e.label for e in entries})
     name_slides(entries)
-    group_by_slide(entries)
+    if not request.scoring:
+        group_by_slide(entries)
     counts = tabulate((entry.domain, entry.label) for entry in entries)
     info = DatasetInfo(
         name=request.name,
@@ -189,7 +188,7 @@ def _common_scale(table: Path, scales: list[tuple[Entry, float]]) -> float | Non
 
 
 def _without_copies(
-    request: AddRequest, table: Path, hashes: list[tuple[Entry, str]]
+    request: ReadRequest, table: Path, hashes: list[tuple[Entry, str]]
 ) -> tuple[list[Entry], list[tuple[Entry, str]]]:
     """Returns the entries to keep, and the conflicting copies that were left out."""
     alike: dict[str, dict[tuple[str, ...], Entry]] = defaultdict(dict)

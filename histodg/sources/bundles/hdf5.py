@@ -15,17 +15,16 @@ from histodg.sources import limits
 from histodg.sources.archives import unpacked
 from histodg.sources.bags.containers import COORDS, FEATURES
 from histodg.sources.table import Rows, readings, typed_cell
-from histodg.workspace import Workspace
 
 BYTES_AT_ONCE = 16 * limits.MIB
 
 _NAME = re.compile(r"(.*?)(_x)?\.(h5|hdf5)(\.gz)?", re.IGNORECASE)
 
 
-def seekable(workspace: Workspace, path: Path) -> Path:
+def seekable(unpack_into: Path, path: Path) -> Path:
     """HDF5 cannot be read out of a gzip stream, so such a file is decompressed once."""
     gzipped = path.suffix.lower() == ".gz"
-    return unpacked(workspace, [path]) / path.name / path.stem if gzipped else path
+    return unpacked(unpack_into, [path]) / path.name / path.stem if gzipped else path
 
 
 @contextmanager
@@ -85,9 +84,9 @@ def image_columns(path: Path) -> list[str]:
     )
 
 
-def rows(workspace: Workspace, path: Path) -> Rows:
+def rows(unpack_into: Path, path: Path) -> Rows:
     """The columns are the file's own lists of numbers or text, and those of its companions."""
-    own = seekable(workspace, path)
+    own = seekable(unpack_into, path)
     names = image_columns(own)
     with _arrays(own) as arrays:
         _require_small(own, arrays[names[0]])
@@ -100,7 +99,7 @@ def rows(workspace: Workspace, path: Path) -> Rows:
         companions = [path.with_name(f"{stem}{suffix}") for suffix in suffixes]
         if companion := next(filter(Path.is_file, companions), None):
             is_table = companion.suffix == ".csv"
-            more = _table(companion) if is_table else _lists(seekable(workspace, companion))
+            more = _table(companion) if is_table else _lists(seekable(unpack_into, companion))
             if lengths := {len(cells) for _, cells in more} - {count}:
                 raise UserError(
                     f"{companion} has {min(lengths):,} rows, but {path.name} has {count:,} "

@@ -18,7 +18,6 @@ from histodg.sources.labels import LabelMap
 from histodg.sources.manifest import Choices, choose_header, finish, read_entries
 from histodg.sources.names import split_name
 from histodg.sources.table import Rows
-from histodg.workspace import Workspace
 
 _PROBED = 5
 _COMPANION = re.compile(r"_(y|mask)\.(h5|hdf5)(\.gz)?$", re.IGNORECASE)
@@ -44,13 +43,13 @@ def hold_patches(root: Path, paths: Sequence[str]) -> bool:
 
 
 def read_bundles(
-    workspace: Workspace, root: Path, paths: Sequence[str], choices: Choices
+    unpack_into: Path, root: Path, paths: Sequence[str], choices: Choices
 ) -> list[Entry]:
     """An entry a patch, with the bundle as its path. No image is decoded."""
     labels, entries, first = LabelMap(choices.map), [], None
     with progress("Reading tables", len(paths)) as advance:
         for path in paths:
-            header, found = _read_bundle(workspace, root, path, choices, labels)
+            header, found = _read_bundle(unpack_into, root, path, choices, labels)
             if first is None:
                 first = header
                 for note in header.notes():
@@ -75,7 +74,7 @@ def _columns(header: Header) -> str:
 
 
 def _read_bundle(
-    workspace: Workspace, root: Path, path: str, choices: Choices, labels: LabelMap
+    unpack_into: Path, root: Path, path: str, choices: Choices, labels: LabelMap
 ) -> tuple[Header, list[Entry]]:
     file = stored = root / path
     try:
@@ -85,7 +84,10 @@ def _read_bundle(
     reader = reader_of(file)
     own_rows = partial(reader.rows, file)
     if format_of(file) == "hdf5":
-        stored, own_rows = reader.seekable(workspace, file), partial(reader.rows, workspace, file)
+        stored, own_rows = (
+            reader.seekable(unpack_into, file),
+            partial(reader.rows, unpack_into, file),
+        )
     column = _image_column(file, reader.image_columns(stored), choices.columns.get("path"))
     derived = {
         "__file__": file.name.partition(".")[0],

@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 from histodg.errors import UserError
-from histodg.sources.archives import unpacked
+from histodg.sources.archives import unpack_folder, unpacked
 from histodg.sources.bundles.tables import read_bundles
 from histodg.sources.entry import Entry
 from histodg.sources.manifest import Choices
@@ -24,7 +24,7 @@ PATIENTS_A_CENTRE = 20
 def fetch(workspace: Workspace, url: str) -> Path:
     # No checksum is published. The one inside the gzip stream is checked while unpacking.
     archive = RemoteFile("camelyon17.tar.gz", url)
-    return unpacked(workspace, download([archive], download_folder(workspace, url)))
+    return unpacked(unpack_folder(workspace), download([archive], download_folder(workspace, url)))
 
 
 def find(request: AddRequest, copy: Path) -> Found:
@@ -39,7 +39,7 @@ def _read_mirror(request: AddRequest, copy: Path, files: list[Path]) -> list[Ent
     """Mirrors name and number the centres in their own ways, but a patient's number gives it."""
     choices = Choices({"domain": "{patient:d}", "label": "label", "group": "patient_{patient:03d}"})
     paths = [file.relative_to(copy).as_posix() for file in files]
-    entries = read_bundles(request.workspace, copy, paths, choices)
+    entries = read_bundles(request.unpack_into, copy, paths, choices)
     for entry in entries:
         entry.domain = sys.intern(f"center_{int(entry.domain) // PATIENTS_A_CENTRE}")
         entry.label = {"0": "non_tumor", "1": "tumor"}.get(entry.label, entry.label)

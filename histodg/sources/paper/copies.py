@@ -5,7 +5,7 @@ from pathlib import Path
 
 from histodg._util.files import digest
 from histodg.errors import UserError
-from histodg.sources.archives import is_archive, unpacked
+from histodg.sources.archives import is_archive, unpack_folder, unpacked
 from histodg.sources.folders import is_clutter
 from histodg.workspace import Workspace
 
@@ -31,11 +31,15 @@ def local_copy(workspace: Workspace, path: Path) -> Path:
     if path.suffix.lower() == ".parquet":
         raise UserError(f"{path} is one part of a dataset. Give the folder with all of them.")
     if path.is_file():
-        return path if path.suffix.lower() in (".csv", ".json") else unpacked(workspace, [path])
+        return (
+            path
+            if path.suffix.lower() in (".csv", ".json")
+            else unpacked(unpack_folder(workspace), [path])
+        )
     children = sorted(child for child in path.iterdir() if not is_clutter(child.name))
     archives = [child for child in children if is_archive(child.name)]
     if archives and not any(child.is_dir() or child.suffix == ".json" for child in children):
-        return unpacked(workspace, archives)
+        return unpacked(unpack_folder(workspace), archives)
     return path
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from histodg._util.progress import counted, say
 from histodg.errors import UserError
-from histodg.sources.archives import is_archive, unpacked
+from histodg.sources.archives import is_archive, unpack_folder, unpacked
 from histodg.sources.entry import Entry
 from histodg.sources.folders import is_image, walk
 from histodg.sources.names import class_name
@@ -24,7 +24,7 @@ def fetch(workspace: Workspace, url: str) -> Path:
     archives = [file for file in zenodo_files(url) if is_archive(file.name)]
     if not archives:
         raise UserError(f"{url} lists no zip or tar file. Give a local copy with --from.")
-    return unpacked(workspace, download(archives, download_folder(workspace, url)))
+    return unpacked(unpack_folder(workspace), download(archives, download_folder(workspace, url)))
 
 
 def find(request: AddRequest, copy: Path) -> Found:

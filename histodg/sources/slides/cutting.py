@@ -185,18 +185,18 @@ class SlideCutter:
         ):
             coarse = slides.marking_damage(pixels) if tolerant else pixels
             picture = slides.overview(coarse, slide.bounds, OVERVIEW_SIDE)
-            for label, x, y in self._candidates(entry, labels.corners(self.tiling)):
+            corners = labels.corners(self.tiling)
+            for label, x, y in candidate_tiles(corners, self.tiling, entry.sha256):
                 box = (x, y, x + side, y + side)
                 if self.tiling.min_tissue and is_bare(picture, slide.bounds, box):
                     continue
                 try:
-                    tile = pixels(box, side / self.tiling.tile)
+                    tile = cut_tile(pixels, box, self.tiling.tile, info.size)
                 except slides.DamagedRegion:
                     if not tolerant:
                         raise
                     cut.unreadable += 1
                     continue
-                tile = tile.resize((info.size, info.size), Image.Resampling.BILINEAR)
                 if tissue_share(tile) >= self.tiling.min_tissue:
                     cut.tiles.append((label, x, y))
                     cut.sizes.append(file.write(encode_png(tile)))
@@ -208,15 +208,6 @@ class SlideCutter:
         cut.account = account_of(labels, self.tiling, cut.tiles)
         cut.sha256 = _digests(folder)
         cut.write(folder / "tiles.json")
-
-    def _candidates(self, entry: Entry, corners: dict[str, Corners]) -> Iterator[Tile]:
-        """The classes in turn, so that a cap does not lose a small region."""
-        capped = self.tiling.max_per_slide
-        queues = [shuffled(own, entry.sha256) if capped else own for own in corners.values()]
-        for turn in zip_longest(*queues):
-            for label, corner in zip(corners, turn, strict=True):
-                if corner is not None:
-                    yield label, int(corner[0]), int(corner[1])
 
     def _report(self, entries: list[Entry]) -> int:
         source = self.listing.source
@@ -234,10 +225,12 @@ class SlideCutter:
         empty = [domain for domain, total in totals.items() if not total]
         unseen = [c for c in source.info.classes if not any(row[c] for row in counts.values())]
         if empty or unseen:
-            other = " If a name is no class, add the dataset again with --map NAME=exclude."
+            advice = ADVICE
+            if unseen:
+                advice += " If a name is no class, add the dataset again with --map NAME=exclude."
             raise UserError(
                 f"No tile was taken for {', '.join(empty + unseen)}. See the thumbnails in "
-                f"{self.thumbnails}. {ADVICE}{other * bool(unseen)}"
+                f"{self.thumbnails}. {advice}"
             )
         check_counts(counts, source.allowed)
         return sum(totals.values())
@@ -245,6 +238,21 @@ class SlideCutter:
 
 def _digests(folder: Path) -> dict[str, str]:
     return {name: file_digest(folder / name) for name in CUT_FILES}
+
+
+def cut_tile(pixels: slides.ReadRegion, box: Box, least_side: int, size: int) -> Image.Image:
+    """Read a square at `least_side` pixels a side or more, and resize it to `size`."""
+    tile = pixels(box, (box[2] - box[0]) / least_side)
+    return tile.resize((size, size), Image.Resampling.BILINEAR)
+
+
+def candidate_tiles(corners: dict[str, Corners], tiling: Tiling, seed: str) -> Iterator[Tile]:
+    """Yield the classes' tiles in turn, so that a cap does not lose a small region."""
+    queues = [shuffled(own, seed) if tiling.max_per_slide else own for own in corners.values()]
+    for turn in zip_longest(*queues):
+        for label, corner in zip(corners, turn, strict=True):
+            if corner is not None:
+                yield label, int(corner[0]), int(corner[1])
 
 
 def shuffled(corners: Corners, seed: str) -> Corners:

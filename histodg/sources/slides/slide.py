@@ -17,7 +17,7 @@ from histodg.sources import limits
 from histodg.sources.images import (
     Unreadable,
     corrections,
-    guessed_bits,
+    depth_of,
     open_image,
     read_file,
     require_file,
@@ -31,6 +31,10 @@ BLOCK = 2048
 """The most pixels a side that are read at once for an overview."""
 DAMAGE = "#ff0000"
 """The colour of what cannot be decoded, in an overview."""
+UNKNOWN_DEPTH = (
+    "its 16-bit values would fit in fewer bits, and it does not state how many it uses; save it "
+    "as 8-bit RGB"
+)
 
 ReadRegion = Callable[[Box, float], Image.Image]
 """A box of the finest level as RGB, shrunk by no more than the given factor."""
@@ -56,8 +60,8 @@ class Slide:
     """The affine transform to pixels from Hamamatsu's nanometres."""
     series: str = ""
     """DICOM's identifier of the scan."""
-    guessed_bits: int | None = None
-    """How many of a plain image's 16 bits are taken to be in use, if not all."""
+    unknown_depth: bool = False
+    """Whether it is a plain 16-bit image that may use fewer bits, and does not say so."""
     misread_before: bool = False
     """Whether release 0.1.0 decoded other pixels."""
 
@@ -99,16 +103,26 @@ def describe_slide(path: Path) -> Slide:
     )
 
 
+def stated_mpp(path: Path) -> float | None:
+    """Read the µm/px that a TIFF states, as `describe_slide` does, without decoding a pixel."""
+    if described := _scale(described_mpp(path)):
+        return described
+    with suppress(openslide.OpenSlideError), openslide.OpenSlide(path) as slide:
+        across, down = (float(slide.properties.get(f"openslide.mpp-{axis}", 0)) for axis in "xy")
+        return _scale((across, down))
+    return None
+
+
 def _describe_plain(path: Path) -> Slide:
     image = _plain_image(path)
-    mpp = _scale(described_mpp(path))
+    mpp, depth = _scale(described_mpp(path)), depth_of(image)
     return Slide(
         bounds=(0, 0, *image.size),
         mpp=mpp,
         plain=True,
         described=mpp is not None,
         has_profile=bool(image.info.get("icc_profile")),
-        guessed_bits=guessed_bits(image),
+        unknown_depth=depth is not None and depth.is_ambiguous,
         misread_before=bool(corrections(image)),
     )
 

@@ -14,16 +14,17 @@ from histodg.sources.fingerprint import Source, Tiling, content_digest, count_gr
 from histodg.sources.folders import root_of
 from histodg.sources.labels import EXCLUDE, IGNORE
 from histodg.sources.listing import origin
-from histodg.sources.request import AddRequest, Found
+from histodg.sources.request import Found, ReadRequest
 from histodg.sources.slides.accounts import format_accounts
 from histodg.sources.slides.first_look import Seen, grid_fits, grid_size, look, look_at_all
 from histodg.sources.slides.regions import NO_CLASS, UNMAPPED, resolve_names, tile_side
+from histodg.sources.slides.slide import UNKNOWN_DEPTH
 
 SIZE = 224
 
 
 def find_slides(
-    request: AddRequest,
+    request: ReadRequest,
     manifest: Path,
     entries: list[Entry],
     tiling: Tiling,
@@ -39,7 +40,8 @@ def find_slides(
         )
     pairs, failed = open_slides(request, manifest, entries, tiling, slide_mpp)
     entries = [entry for entry, _ in pairs]
-    _group_by_slide(entries)
+    if not request.scoring:
+        _group_by_slide(entries)
     if astray := [f"{entry.where}: {seen.beyond:,}" for entry, seen in pairs if seen.beyond]:
         say(
             f"warning: Outlines that lie outside their slide:{bullets(astray)}Check that each "
@@ -89,7 +91,7 @@ def find_slides(
 
 
 def open_slides(
-    request: AddRequest,
+    request: ReadRequest,
     manifest: Path,
     entries: list[Entry],
     tiling: Tiling,
@@ -97,6 +99,10 @@ def open_slides(
 ) -> tuple[list[tuple[Entry, Seen]], list[tuple[Entry, str]]]:
     """The slides that can be read, whose entries get their hashes and scales, and the others."""
     results = look_at_all(partial(look, root_of(manifest), tiling, slide_mpp), entries)
+    results = [
+        UNKNOWN_DEPTH if isinstance(seen, Seen) and seen.slide.unknown_depth else seen
+        for seen in results
+    ]
     failed = [(e, seen) for e, seen in zip(entries, results, strict=True) if isinstance(seen, str)]
     problems = [f"{entry.where}: {reason}" for entry, reason in failed]
     check_unreadable(request, str(manifest), problems, len(entries))
@@ -108,11 +114,6 @@ def open_slides(
     _check_repeats(manifest, pairs)
     _check_palettes(manifest, pairs)
     _note_profiles(pairs, tiling)
-    if guessed := [f"{e.where}: {s.slide.guessed_bits}" for e, s in pairs if s.slide.guessed_bits]:
-        say(
-            f"warning: These 16-bit images state no depth, and the bits in use are a guess:"
-            f"{bullets(guessed, 10)}Check their thumbnails, or save them as 8-bit RGB."
-        )
     return pairs, failed
 
 

@@ -10,7 +10,6 @@ from tempfile import TemporaryFile
 import numpy as np
 import torch
 from filelock import FileLock, Timeout
-from numpy.typing import NDArray
 
 from histodg._util.files import digest, seed_from
 from histodg._util.images import Image
@@ -22,6 +21,7 @@ from histodg.errors import UserError
 from histodg.models import BACKBONES
 from histodg.planning.specs import ResolvedMethod
 from histodg.runs.features import FeaturePart, Making, store_of
+from histodg.shards.bags import as_stored
 from histodg.shards.slides import SlideFile, slide_files
 from histodg.sources.entry import bullets
 from histodg.sources.images import Unreadable
@@ -36,17 +36,6 @@ from histodg.training.slides.store import SlideStore
 from histodg.training.slides.views import SurveyedSlide, TileAugmentation, TileViews, surveyed
 
 FIT_SLIDES_PER_DOMAIN = 16
-
-
-def as_stored(features: NDArray[np.float32]) -> NDArray[np.float16]:
-    with np.errstate(over="ignore"):
-        stored = features.astype(np.float16)
-    if not np.isfinite(stored).all():
-        raise UserError(
-            "The backbone's features are not finite, or too large for the float16 that bags are "
-            "stored in. Check its weights, or set train.precision to float32."
-        )
-    return stored
 
 
 def untrained_warning(backbone: str) -> str:

@@ -15,10 +15,10 @@ from histodg.sources.images import Unreadable
 from histodg.sources.slides.cutting import shuffled
 from histodg.sources.slides.regions import Corners, tile_side
 from histodg.sources.slides.slide_files import slide_digest
+from histodg.sources.slides.tiles import Grid, Tile, TileReader, read_tiles
 from histodg.stain import Augmenter, Normalizer, StainEstimate
 from histodg.stain.estimate import estimate_stains
 from histodg.stain.scanner import ScannerAug
-from histodg.training.slides.tiles import Grid, Tile, TileReader, read_tiles
 
 
 @dataclass(frozen=True)
