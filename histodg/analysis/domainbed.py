@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from histodg._util.files import digest
+from histodg._util.files import digest, file_digest
 from histodg._util.progress import progress
 from histodg.errors import UserError
 from histodg.runs.collection import Gathered
@@ -61,19 +61,32 @@ def read_domainbed(folder: Path) -> Gathered:
     if not files:
         raise UserError(f"{folder} holds no {RESULTS_FILE}. Name a sweep's --output_dir.")
     records: dict[str, RunRecord] = {}
+    origins: dict[str, Path] = {}
     missing = []
     with progress("Reading runs", len(files)) as advance:
         for file in files:
             done = file.with_name("done").exists()
-            if record := _read_run(file, done):
-                if done:
-                    records.setdefault(record.spec.key, record)
-                else:
-                    missing.append(record.spec.name)
+            record = _read_run(file, done)
+            if record and not done:
+                missing.append(record.spec.name)
+            elif record:
+                key = record.spec.key
+                # A copy of a run's folder does no harm.
+                if key in origins and file_digest(file) != file_digest(origins[key]):
+                    raise _repeated(record.spec, origins[key].parent, file.parent)
+                records[key], origins[key] = record, file
             advance(1)
     if not records:
         raise UserError(f"No run in {folder} has finished: none has a `done` file and results.")
     return Gathered(list(records.values()), missing)
+
+
+def _repeated(spec: RunSpec, first: Path, second: Path) -> UserError:
+    return UserError(
+        f"{first} and {second} repeat one run with different results: {spec.method} on "
+        f"{spec.dataset}, with the same --test_envs, --hparams_seed and --trial_seed. Give each "
+        "repeat its own --trial_seed, as DomainBed's sweep does, or move all but one away."
+    )
 
 
 def _read_run(file: Path, done: bool) -> RunRecord | None:
@@ -141,6 +154,10 @@ def _spec(line: Line) -> RunSpec:
     domains = DOMAIN_NAMES.get(source, [])
     if len(domains) != size:
         domains = [f"env{number}" for number in range(size)]
+    if unscored := [number for number in arguments["test_envs"] if number not in range(size)]:
+        raise ValueError(
+            f"its test_envs hold out domain {unscored[0]}, but it scores only {size}, from 0 on"
+        )
     if hparams.get("ssl"):
         method = "SSL" if method == "ERM" else f"SSL+{method}"
     return RunSpec(

@@ -99,3 +99,21 @@ def test_unfinished_restarted_and_damaged_runs(tmp_path):
         read_domainbed(tmp_path)
     with pytest.raises(UserError, match=r"holds no results\.jsonl"):
         read_domainbed(tmp_path / "elsewhere")
+
+
+def test_a_repeated_run_is_refused_but_a_copy_counts_once(tmp_path):
+    for accuracy in (0.6, 0.6):
+        write_run(tmp_path, [0], 0, [([accuracy] * 3, [0.5] * 3)])
+    assert len(read_domainbed(tmp_path).records) == 1
+    write_run(tmp_path, [0], 0, [([0.9] * 3, [0.5] * 3)])
+    with pytest.raises(UserError, match=r"run1 and .*run2 repeat one run.*--trial_seed"):
+        read_domainbed(tmp_path)
+
+
+@pytest.mark.parametrize("number", [3, -1])
+def test_a_held_out_domain_that_was_not_scored_is_named(tmp_path, number):
+    write_run(tmp_path, [number], 0, [([0.5] * 3, [0.5] * 3)])
+    with pytest.raises(
+        UserError, match=f"test_envs hold out domain {number}, but it scores only 3"
+    ):
+        read_domainbed(tmp_path)
