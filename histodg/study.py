@@ -154,9 +154,12 @@ class Study:
         force: bool = False,
         **options: Unpack[ReportOptions],
     ) -> Report:
-        """Score the finished runs, and give a verdict. `out` is a folder for its files."""
+        """Score the latest runs and all that agree with them, and give a verdict.
+
+        `out` is a folder for the report's files.
+        """
+        from histodg.reporting.command import make_report
         from histodg.sweep.gather import gather_runs
-        from histodg.sweep.reporting import make_report
 
         # Without importing plug-ins, and so torch, where a plain report needs neither.
         workspace = self._with_plugins() if options.get("current") else self._upgraded()
@@ -164,6 +167,25 @@ class Study:
         if out is not None:
             report.save(out, figures=figures, force=force)
         return report
+
+    def forget(
+        self,
+        *,
+        latest: bool = False,
+        datasets: str | Sequence[str] | None = None,
+        algorithms: str | Sequence[str] | None = None,
+        where: str | Sequence[str] | None = None,
+        undo: bool = False,
+    ) -> str:
+        """Keep the runs that pass every filter out of reports, and say which they are.
+
+        `latest` means the runs that the latest sweep added. Nothing is deleted: `undo`, or sweeping
+        the runs again, brings them back.
+        """
+        from histodg.reporting.forget import forget_runs
+
+        filters = {"datasets": datasets, "algorithms": algorithms, "where": where}
+        return forget_runs(self._upgraded(), latest=latest, undo=undo, **filters)
 
     def fit(
         self,

@@ -49,7 +49,7 @@ def test_the_command_builds_the_shards_and_writes_its_findings(workspace, shell)
     output = shell("histodg", "diagnose", "demo", "--out", "found", "--backbone", "tiny")
     assert "demo (synthetic)" in output
     assert "needs repeated labels" in output
-    assert "run `histodg sweep -d demo -a ERM`" in output
+    assert "run `histodg sweep -d demo -a ERM --trials 3`" in output
     found = json.loads((workspace.root / "found" / "diagnosis.json").read_text())
     assert found["shifts"]["covariate"]["found"]
     assert found["domains"]["site_a"]["eosin density"] > 0

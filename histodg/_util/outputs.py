@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from histodg._util.files import file_digest, remove_partial_files, write_bytes, write_text
+from histodg._util.git import keep_out_of_git
 from histodg.errors import UserError
 
 MARKERS = ".histodg-wrote"
@@ -34,7 +35,7 @@ def _refuse_foreign(paths: list[Path], force: bool) -> None:
     for path in paths:
         _require_place(path)
         if not force and os.path.lexists(path) and not is_own_output(path):
-            edited = _marker(path).is_file()
+            edited = has_marker(path)
             cause = "was changed after histodg wrote it" if edited else "has no marker of histodg's"
             refusals.append(f"{path} {cause}.")
     if refusals:
@@ -66,12 +67,19 @@ def output_lock(path: Path) -> Iterator[None]:
         yield
 
 
-def write_output(path: Path, content: str | bytes, *, force: bool = False) -> None:
-    """Write atomically and mark the file. It checks again, since the work may have taken hours."""
+def write_output(
+    path: Path, content: str | bytes, *, force: bool = False, private: bool = True
+) -> None:
+    """Write atomically and mark the file. It checks again, since the work may have taken hours.
+
+    A `private` file may name patients, so within a workspace it is hidden from `git add --all`.
+    """
     data = content.encode() if isinstance(content, str) else content
     new, marker = hashlib.sha256(data).hexdigest(), _marker(path)
     with output_lock(path):
         _refuse_foreign([path], force)
+        if private:
+            keep_out_of_git(path)
         # Both digests stand while the file is replaced, so that a kill leaves it known either way.
         write_text(marker, "\n".join([*_marked(path), new, ""]))
         write_bytes(path, data)
@@ -84,6 +92,10 @@ def is_own_output(path: Path) -> bool:
         return False
     marked = _marked(path)
     return bool(marked) and file_digest(path) in marked
+
+
+def has_marker(path: Path) -> bool:
+    return _marker(path).is_file()
 
 
 def _marker(path: Path) -> Path:

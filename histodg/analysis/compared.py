@@ -4,11 +4,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 
+from histodg._util.private_paths import shortened
 from histodg._util.progress import counted
 from histodg.errors import UserError, unknown
 from histodg.hyperparameters import Value
+from histodg.migrations.components import guess_components
 from histodg.runs.collection import Gathered
-from histodg.runs.record import RunSpec
+from histodg.runs.record import RunRecord, RunSpec
 
 PROTOCOL_FIELDS = {
     "train.backbone": "backbone",
@@ -68,21 +70,44 @@ def setting_of(spec: RunSpec, setting: str) -> Value | None:
 
 
 def settings_of(spec: RunSpec, settings: Iterable[str]) -> dict[str, Value | None]:
-    """Those that shape this run. An input size of None is the backbone's own, and so a value."""
-    sized = ["train.input_size"] * (spec.data.kind != "bags")
-    return {s: value for s in settings if (value := setting_of(spec, s)) is not None or s in sized}
+    """The values of the settings that shape this run."""
+    values = {}
+    for setting in settings:
+        value = setting_of(spec, setting)
+        # An input size of None is the backbone's own, and so a value.
+        if value is not None or (setting == "train.input_size" and spec.data.kind != "bags"):
+            values[setting] = value
+    return values
+
+
+def can_be_compared(setting: str) -> bool:
+    return setting in (*PROTOCOL_FIELDS, SSL_WEIGHTS) or setting.startswith("hparams.")
+
+
+@cache
+def method_label(method: str) -> str:
+    """Shorten the absolute path of a backbone in a method's name, as records do elsewhere."""
+    return "+".join(map(shortened, method.split("+")))
+
+
+def names_its_backbone(run: RunRecord) -> bool:
+    return run.backbone in method_label(run.spec.method).split("+")
 
 
 def row_of(spec: RunSpec, compared: Sequence[str], ensemble: str | None = None) -> str:
-    """Such as `CORAL [steps=500]`."""
-    own = settings_of(spec, compared).items()
-    named = [f"{setting.partition('.')[2]}={value_text(value)}" for setting, value in own]
-    named += [f"ensemble={ensemble}"] * bool(ensemble)
-    return f"{spec.method} [{', '.join(named)}]" if named else spec.method
+    """The name of a run's row in the table, such as `CORAL [steps=500]`."""
+    named = [
+        f"{setting.partition('.')[2]}={value_text(value)}"
+        for setting, value in settings_of(spec, compared).items()
+    ]
+    if ensemble:
+        named.append(f"ensemble={ensemble}")
+    method = method_label(spec.method)
+    return f"{method} [{', '.join(named)}]" if named else method
 
 
 def for_comparing(gathered: Gathered, compared: Sequence[str]) -> tuple[Gathered, list[str]]:
-    """The runs in which each setting was set and not drawn, and a warning if there are others."""
+    """Keep the runs in which each setting was set and not drawn, and warn if there are others."""
     records, warnings = gathered.records, []
     valid = [*PROTOCOL_FIELDS, SSL_WEIGHTS]
     valid += sorted({f"hparams.{name}" for run in records for name in run.spec.hparams})
@@ -90,9 +115,9 @@ def for_comparing(gathered: Gathered, compared: Sequence[str]) -> tuple[Gathered
         if setting not in valid:
             raise unknown("setting that shapes these runs,", setting, valid)
         # Draw 0 is never random, so every value that was set is found there.
-        firsts = (run.spec for run in records if run.spec.draw == 0)
-        values = {value for spec in firsts for value in settings_of(spec, [setting]).values()}
-        if len(values) < 2:
+        firsts = [run for run in records if run.spec.draw == 0]
+        values = {value for run in firsts for value in settings_of(run.spec, [setting]).values()}
+        if len(values) < 2 and not _is_set_for_some(firsts, setting):
             have = "".join(f" but {value_text(value)}" for value in values)
             raise UserError(
                 f"No run has a value of {setting}{have}, so there is nothing to compare. "
@@ -103,6 +128,15 @@ def for_comparing(gathered: Gathered, compared: Sequence[str]) -> tuple[Gathered
             warnings.append(f"Left out: {counted(drawn, 'run')} that drew {setting} at random.")
         records = kept
     return replace(gathered, records=records), warnings
+
+
+def _is_set_for_some(records: Sequence[RunRecord], setting: str) -> bool:
+    """Whether some runs lack a hyper-parameter that any method may have, such as `head_lr`."""
+    name = setting.removeprefix("hparams.")
+    having = [run for run in records if name in run.spec.hparams]
+    return len(having) < len(records) and any(
+        name not in (run.components or guess_components(run)).owners for run in having
+    )
 
 
 def usual_rows(

@@ -28,8 +28,9 @@ class Mistake:
     label: str
     predicted: str
     confidence: float
-    """In the wrong class, averaged over trials."""
+    """The probability of the wrong class, averaged over trials."""
     origin: str = ""
+    """The sample's file. A page shows row keys in place of this, of `key` and of `group`."""
     jpeg: bytes | None = None
 
 
@@ -37,7 +38,7 @@ class Mistake:
 class Gallery:
     method: str
     samples: str
-    """What they are called."""
+    """What the samples are called: patches or slides."""
     mistakes: list[Mistake]
     note: str
 

@@ -13,7 +13,7 @@ def _settings(run: RunRecord) -> dict[str, Value | None]:
 
 
 def own_settings(roster: Roster, dataset: str, row: str) -> dict[str, Value | None]:
-    """Those of a recipe's row that some row without a recipe does not share."""
+    """List the settings of a recipe's row that some row without a recipe does not share."""
     if not recipe_of(roster.rows(dataset).get(row, "")) or not (runs := roster.runs(dataset, row)):
         return {}
     neighbours = [
@@ -27,7 +27,7 @@ def own_settings(roster: Roster, dataset: str, row: str) -> dict[str, Value | No
 
 
 def plain_counterpart(roster: Roster, dataset: str, row: str) -> str | None:
-    """The row of ERM on the same backbone. Of several, the one that shares the most settings."""
+    """Find the row of ERM on the same backbone that shares the most settings with this row."""
     own = _settings(roster.runs(dataset, row)[0])
     shared = {
         other: sum(value == own[name] for name, value in _settings(run).items())

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from histodg._util.wording import listing
 from histodg.analysis.compared import row_of
 from histodg.errors import UserError
+from histodg.migrations.applicability import trained_on_one_domain
 from histodg.runs.collection import Gathered
 from histodg.runs.record import (
     NEEDS_PIXELS,
     NEEDS_TWO_DOMAINS,
-    RULES_OF_TWO_DOMAINS,
     RunRecord,
     RunSpec,
 )
@@ -21,19 +21,14 @@ RUN_NAME = re.compile(r"([^/]+)/(.+)/([^/]+)-draw(\d+)-trial(\d+)")
 
 
 class Roster:
-    """A "method" here is a row. Where settings are compared, its name holds them too."""
+    """The rows and columns of a table of runs.
+
+    A "method" here is a row. Where settings are compared, its name holds them too.
+    """
 
     def __init__(self, gathered: Gathered, compared: Sequence[str], cross_validates: bool) -> None:
         self.gathered, self.compared, self._cross_validates = gathered, compared, cross_validates
-        # Release 0.1.0 trained these too, although they come to ERM.
-        self._lone_domain = {
-            (spec.dataset, spec.method)
-            for spec in (run.spec for run in gathered.records)
-            if spec.held_out
-            and not spec.serves_selection_only
-            and len(spec.training_domains) == 1
-            and spec.method.partition("+")[0] in RULES_OF_TWO_DOMAINS
-        }
+        self._lone_domain = trained_on_one_domain(gathered.records)
         self.records = [
             run
             for run in gathered.records
@@ -49,7 +44,7 @@ class Roster:
         self.specs: dict[str, RunSpec] = {}
         """One run's spec for each dataset, for what all its runs share."""
         self.domains: dict[str, list[str]] = {}
-        """By dataset, those that are scored."""
+        """By dataset, the domains that are scored."""
         self.modes: dict[str, str] = {}
         """By dataset, what became of the backbone: fine-tuned, frozen, or partly frozen."""
         self.uses_test_batches: set[str] = set()
@@ -72,7 +67,7 @@ class Roster:
         """For each row that is an ensemble, the row of its members."""
 
     def _add_ensembles(self, dataset: str, of: str) -> None:
-        """A further row beside each one that has runs and was not screened out."""
+        """Add an ensemble's row beside each row that has runs and was not screened out."""
         dropped = self.screened_out(dataset)
         for single, method in list(self._rows[dataset].items()):
             if single in dropped or not (runs := self.runs(dataset, single)):
@@ -109,11 +104,11 @@ class Roster:
         return sorted({draw for _, draw in self._planned[dataset]})
 
     def runs_of_trial(self, dataset: str, method: str, domain: str, trial: int) -> list[RunRecord]:
-        """Those that hold `domain` out."""
+        """List the row's runs of this trial that hold `domain` out."""
         return self._runs.get((dataset, self.single(method), domain, trial), [])
 
     def single(self, row: str) -> str:
-        """The row itself, or that of an ensemble's members."""
+        """Return the row of an ensemble's members, or any other row itself."""
         return self.ensembles.get(row, row)
 
     def sample(self, dataset: str) -> str:
@@ -122,7 +117,7 @@ class Roster:
         return "patch" if spec is None or spec.data.kind == "patches" else "slide"
 
     def runs(self, dataset: str, method: str) -> list[RunRecord]:
-        """Each once, without those that serve selection only."""
+        """List each of the row's runs once, without those that serve selection only."""
         found = {
             id(run): run
             for domain in self.domains[dataset]
@@ -143,7 +138,7 @@ class Roster:
         return each * len(self._planned[dataset]) - len(found)
 
     def screened_out(self, dataset: str) -> set[str]:
-        """One that a later, full sweep has caught up with is screened out no longer."""
+        """Find the rows that screening dropped, unless a later, full sweep has completed them."""
         dropped = self.gathered.screened_out.get(dataset, ())
         return {
             row
@@ -153,7 +148,7 @@ class Roster:
         }
 
     def not_applicable(self, dataset: str) -> dict[str, str]:
-        """The reason, by method. One that has runs here is applicable to them."""
+        """Give the reason why each method that was asked for and has no runs is not applicable."""
         frozen = self.modes.get(dataset) == "frozen"
         reasons = dict.fromkeys(self.gathered.not_applicable if frozen else (), NEEDS_PIXELS)
         reasons |= self.gathered.reasons.get(dataset, {})

@@ -13,6 +13,7 @@ from sklearn.manifold import TSNE
 
 from histodg.audit.slide_summaries import Summaries
 from histodg.render.figures import Picture, style
+from histodg.render.pages import dataset_title
 from histodg.shards.index import Index
 
 FEWEST_FOR_TSNE = 40
@@ -21,7 +22,7 @@ MARKERS = "o^sDvP"
 
 
 def draw_feature_map(index: Index, summaries: Summaries) -> bytes:
-    """A PNG. Its third panel has the bags' sizes."""
+    """Draw the map as a PNG, with the bags' sizes in a third panel."""
     info, slides = index.description.info, index.patches
     sites = slides["domain"].map(info.domains.index).to_numpy()
     labels, mapped = slides["label"].to_numpy(), list(summaries.vectors)
@@ -32,11 +33,10 @@ def draw_feature_map(index: Index, summaries: Summaries) -> bytes:
         _scatter(by_site, points, sites[mapped], info.domains, "tab10", "By site")
         _scatter(by_class, points, labels[mapped], info.classes, "Dark2", "By class")
         _sizes(sizes, summaries, sites, info.domains)
-        shown = f"{len(mapped):,} of " * (len(mapped) < len(slides)) + f"{len(slides):,} slides"
-        figure.suptitle(
-            f"{info.name}{' (synthetic)' * info.synthetic}: {shown}, each by {summaries.meaning} "
-            f"({method})"
-        )
+        shown = f"{len(slides):,} slides"
+        if len(mapped) < len(slides):
+            shown = f"{len(mapped):,} of {shown}"
+        figure.suptitle(f"{dataset_title(info)}: {shown}, each by {summaries.meaning} ({method})")
     return Picture("map", info.name, figure).render("png")
 
 
@@ -90,7 +90,8 @@ def _sizes(
     spread = np.random.default_rng(0).uniform(-0.25, 0.25, len(sizes))
     colours = [_colour("tab10", site) for site in sites]
     panel.scatter(sizes, sites + spread, s=9, c=colours, alpha=0.7, linewidths=0)
-    panel.set(title="Tiles a slide" + ", estimated" * summaries.estimated, xscale="log")
+    title = "Tiles a slide, estimated" if summaries.estimated else "Tiles a slide"
+    panel.set(title=title, xscale="log")
     panel.set_xlim(sizes.min() / 1.5, sizes.max() * 1.5)
     # The usual labels are formulas, which the style does not typeset.
     panel.xaxis.set_major_formatter("{x:,g}")

@@ -11,9 +11,9 @@ from histodg.audit.duplicates import Copies
 from histodg.config import SplitSettings
 from histodg.errors import UserError
 from histodg.shards.index import Index
+from histodg.shards.splits import split_bags, split_domain
 from histodg.sources.checks import shared_groups
 from histodg.sources.entry import bullets
-from histodg.training.splits import split_bags, split_domain
 
 CONFOUNDED = 0.9
 """The share of a constant guess's errors that knowing the group removes."""
@@ -33,7 +33,8 @@ def findings(index: Index, duplicates: list[Copies], split: SplitSettings) -> li
             found.append(
                 f"{domain} has no {', '.join(lacking)}, so its scores do not compare with others'."
             )
-        found += _confounded(domain, rows) if of_patches else []
+        if of_patches:
+            found += _confounded(domain, rows)
         labels, groups = rows.label.to_numpy(), rows.group.to_numpy(str)
         try:
             if of_patches:
@@ -45,6 +46,7 @@ def findings(index: Index, duplicates: list[Copies], split: SplitSettings) -> li
             continue
         if parts.warning:
             found.append(parts.warning)
+        if split.by == "patch" or (groups == "").all():
             by_patch.add(domain)
         found += _too_small(domain, labels, parts.aside, classes, of_patches)
     return [*_duplicates(patches, duplicates, by_patch), *found]
@@ -72,12 +74,11 @@ def _duplicates(patches: pd.DataFrame, sets: list[Copies], by_patch: set[str]) -
             if len(differing := {values[row]: row for row in copies.rows}) > 1
         ]
         if lines:
-            near = "~ marks a near-duplicate, such as a recompressed or resized copy. "
-            yield (
-                f"Duplicates: {counted(len(lines), 'patch')} {consequence}:"
-                f"{bullets(sorted(lines), 5)}{near * any(' ~ ' in line for line in lines)}"
-                "Remove the copies, and run `histodg add` again."
-            )
+            text = f"Duplicates: {counted(len(lines), 'patch')} {consequence}:"
+            text += bullets(sorted(lines), 5)
+            if any(" ~ " in line for line in lines):
+                text += "~ marks a near-duplicate, such as a recompressed or resized copy. "
+            yield f"{text}Remove the copies, and run `histodg add` again."
 
 
 def _imbalanced(patches: pd.DataFrame, classes: list[str]) -> Iterator[str]:

@@ -12,11 +12,13 @@ from histodg.audit.findings import findings
 from histodg.config import Settings, load_settings
 from histodg.errors import UserError
 from histodg.plugins import load_plugins
+from histodg.render.pages import dataset_title
 from histodg.shards.current import current_index
 from histodg.shards.index import Index
 from histodg.shards.normalization import Normalization
 from histodg.shards.reader import open_reader
 from histodg.sources.fingerprint import Source, format_counts
+from histodg.sources.listing import left_out_file
 from histodg.sources.misread import require_read_correctly
 from histodg.workspace import Workspace
 from histodg.workspace.catalog import require_dataset
@@ -29,7 +31,7 @@ class _Audit:
     warnings: list[str]
     picture: bytes | None
     title: str
-    """Of the picture."""
+    """What the picture is called."""
     table: str = ""
 
 
@@ -41,7 +43,7 @@ def inspect_dataset(
     samples: int = 6,
     force: bool = False,
 ) -> str:
-    """A dataset's counts and warnings. Its map, or sheet of `samples` a row, goes to `output`."""
+    """Describe a dataset and its faults, and draw its map or its contact sheet to `output`."""
     require_dataset(workspace, name)
     require_read_correctly(workspace, name)
     if not 1 <= samples <= MOST_SAMPLES:
@@ -50,7 +52,7 @@ def inspect_dataset(
     if output.suffix.lower() != ".png":
         raise UserError(f"The picture is a PNG. Give --output a name like {name}.png.")
     require_writable([output], force=force)
-    settings = load_settings(workspace.params)
+    settings = load_settings(workspace.params).changed({"dataset": name})
     load_plugins(workspace)
     variant = next(iter(settings.shards.variants), "macenko")
     normalization = Normalization.of(variant, settings.shards, workspace)
@@ -63,9 +65,9 @@ def inspect_dataset(
         write_output(output, audit.picture, force=force)
     parts, warnings = [_overview(index), audit.table], audit.warnings
     source = Source.read(workspace.source(name)) if workspace.source(name).is_file() else None
-    if source and source.skipped:
-        skipped = counted(len(source.skipped), "file")
-        warnings.append(f"Skipped {skipped}: see data/sources/{name}.json.")
+    if source and (count := source.left_out + len(source.skipped)):
+        listed = left_out_file(workspace, name) if source.left_out else workspace.source(name)
+        warnings.append(f"Skipped {counted(count, 'file')}: see {listed}.")
     if source and source.kind == "slides":
         from histodg.sources.slides.inspection import inspect_slides
 
@@ -75,7 +77,8 @@ def inspect_dataset(
         parts.append(account)
         warnings += of_slides
     parts += [f"warning: {text}" for text in warnings] or ["No warnings."]
-    parts += [f"{audit.title}: {output}"] * bool(audit.picture)
+    if audit.picture:
+        parts.append(f"{audit.title}: {output}")
     return "\n\n".join(filter(None, parts))
 
 
@@ -119,7 +122,7 @@ def _overview(index: Index) -> str:
         return format_counts(counts, {d: groups.get(d, 0) for d in counts}, total, unit)
 
     score = f"positive class {info.positive}" if info.positive else "macro F1"
-    text = f"{info.name}{' (synthetic)' * info.synthetic}: {info.form}, {score}\n"
+    text = f"{dataset_title(info)}: {info.form}, {score}\n"
     text += table(sizes, total=True)
     if groups:
         text += f"\n\n{unit.title()} with each class:\n{table(groups_of_class, total=False)}"

@@ -28,7 +28,8 @@ def size_table(index: Index, summaries: Summaries) -> str:
         disable_numparse=True,
         colalign=("left", *["right"] * 4),
     )
-    return f"Tiles a slide{', estimated from its overview' * summaries.estimated}:\n{table}"
+    title = "Tiles a slide, estimated from its overview" if summaries.estimated else "Tiles a slide"
+    return f"{title}:\n{table}"
 
 
 def slide_findings(index: Index, summaries: Summaries) -> list[str]:

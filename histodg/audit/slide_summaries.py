@@ -11,12 +11,14 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
+from histodg._util.private_paths import shortened
 from histodg._util.progress import counted, progress
 from histodg.algorithms.distributed import CPU
 from histodg.config import Settings
 from histodg.dataset import Tiling
 from histodg.errors import UserError
-from histodg.planning.specs import ResolvedMethod, runs_of
+from histodg.planning.resolved import ResolvedMethod
+from histodg.planning.specs import runs_of
 from histodg.shards.bags import BagReader
 from histodg.shards.index import Index
 from histodg.shards.slides import SlideFile, slide_files
@@ -33,12 +35,12 @@ OVERVIEW_SIDE = 512
 
 @dataclass
 class Summaries:
-    """Each by the row of the index."""
+    """The size and a describing vector of each slide, by its row in the index."""
 
     meaning: str
     """What a slide's point on the map stands for."""
     estimated: bool = False
-    """Whether the sizes are."""
+    """Whether the sizes are estimated from overviews, and not counted."""
     sizes: dict[int, int] = field(default_factory=dict)
     vectors: dict[int, NDArray[np.floating]] = field(default_factory=dict)
     copies: list[list[int]] = field(default_factory=list)
@@ -52,8 +54,8 @@ def summarize(workspace: Workspace, index: Index, settings: Settings) -> Summari
 
 
 def _of_embedded(workspace: Workspace, index: Index, settings: Settings) -> Summaries | None:
-    """Only if `train.backbone`'s bags are all here, since embedding can take hours."""
-    plain = settings.model_copy(update={"dataset": index.description.info.name})
+    """Summarize `train.backbone`'s bags if they are all here. Embedding them could take hours."""
+    plain = settings.changed({"dataset": index.description.info.name})
     domains = index.description.info.domains
     # The settings may be meant for another dataset, and the bags may be in the remote.
     with suppress(UserError):
@@ -61,12 +63,13 @@ def _of_embedded(workspace: Workspace, index: Index, settings: Settings) -> Summ
         spec = next(runs_of(erm, index.description, plain, [domains[:1]]))
         bags = SlideBags(erm, plain, workspace, CPU, MachineUse()).stored(spec)
         if bags and bags.rows[0].min() >= 0:
-            return _of_bags(bags.index, bags.rows[0].tolist(), f"{plain.train.backbone} features")
+            backbone = shortened(plain.train.backbone)
+            return _of_bags(bags.index, bags.rows[0].tolist(), f"{backbone} features")
     return None
 
 
 def _of_bags(index: Index, rows: Sequence[int], features_name: str) -> Summaries:
-    """One bag at a time. `rows` has, for each slide, its bag's row in `index`."""
+    """Read one bag at a time. `rows` has, for each slide, its bag's row in `index`."""
     reader, same = BagReader(index), defaultdict(list)
     found = Summaries(f"the mean of its {features_name}")
     # Keys are hashes, so evenly spaced rows are a fair sample.
@@ -84,7 +87,7 @@ def _of_bags(index: Index, rows: Sequence[int], features_name: str) -> Summaries
 
 
 def _identity(features: NDArray[np.floating]) -> bytes:
-    """The same for a copy whose rows are in another order, or that was saved in half precision."""
+    """Hash a bag so that a copy matches, even with its rows reordered or in half precision."""
     with np.errstate(over="ignore"):
         halved = features.astype(np.float16, copy=False)
     checks = np.sort(np.fromiter(map(zlib.crc32, halved), np.uint32))
@@ -119,7 +122,7 @@ def _of_overviews(workspace: Workspace, index: Index) -> Summaries:
 
 
 def _look(tiling: Tiling, file: SlideFile) -> tuple[int, NDArray[np.floating]] | str:
-    """The tiles that its tissue would fill, and the deciles of that tissue's three colours."""
+    """Estimate a slide's tiles and the deciles of its tissue's colours, or say why it has none."""
     from histodg.sources.slides import slide as slides
     from histodg.sources.slides.cutting import is_tissue
     from histodg.sources.slides.first_look import grid_size

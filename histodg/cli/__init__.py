@@ -1,7 +1,10 @@
 """The `histodg` command. Each command imports what it needs when it runs, to keep --help fast."""
 
+from typing import Annotated
+
 import typer
 
+import histodg
 from histodg._util.program import program
 from histodg.cli import algorithms, data, doctor, export, models, report, sweep, workspace
 
@@ -13,8 +16,21 @@ app = typer.Typer(
 )
 
 
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"histodg {histodg.__version__}")
+        raise typer.Exit
+
+
 @app.callback()
-def _root() -> None:
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version."
+        ),
+    ] = False,
+) -> None:
     """Find out which domain-generalization method holds up at a new hospital, on your own data.
 
     A domain is a hospital, a scanner or an organ. A study goes through init, add, sweep and
@@ -30,6 +46,7 @@ app.command()(data.inspect)
 app.command()(sweep.sweep)
 app.command()(sweep.status)
 app.command()(report.report)
+app.command()(report.forget)
 app.command()(models.diagnose)
 app.command()(models.fit)
 app.command()(models.predict)

@@ -1,4 +1,4 @@
-"""`histodg report`."""
+"""`histodg report` and `histodg forget`."""
 
 from pathlib import Path
 from typing import Annotated, Literal
@@ -7,6 +7,22 @@ import typer
 
 from histodg._util.progress import say
 from histodg.study import Study
+
+Datasets = Annotated[
+    list[str] | None,
+    typer.Option("--dataset", "-d", metavar="NAME", help="Only this dataset. Repeatable."),
+]
+Algorithms = Annotated[
+    list[str] | None,
+    typer.Option("--algorithm", "-a", metavar="NAME", help="Only this method. Repeatable."),
+]
+Where = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="NAME=VALUE",
+        help="Only runs with this value, as in steps=5000, or without it (!=).",
+    ),
+]
 
 
 def report(
@@ -19,7 +35,7 @@ def report(
     ] = False,
     metric: Annotated[
         Literal["f1", "accuracy", "balanced_accuracy", "auroc"] | None,
-        typer.Option(help="What methods are judged by. Default: report.metric."),
+        typer.Option(help="What methods are judged by. Default: the latest sweep's."),
     ] = None,
     compare: Annotated[
         list[str] | None,
@@ -64,24 +80,15 @@ def report(
     baseline: Annotated[
         str | None, typer.Option(metavar="NAME", help="The method to compare with. Default: ERM.")
     ] = None,
-    dataset: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="Only this dataset. Repeatable.")
-    ] = None,
-    algorithm: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="Only this algorithm. Repeatable.")
-    ] = None,
-    where: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="NAME=VALUE",
-            help="Only runs with this value, as in steps=5000, or without it (!=).",
-        ),
-    ] = None,
+    dataset: Datasets = None,
+    algorithm: Algorithms = None,
+    where: Where = None,
     current: Annotated[
         bool, typer.Option("--current", help="Only runs that match params.yaml and today's code.")
     ] = False,
     mix: Annotated[
-        bool, typer.Option("--mix", help="Compare runs even if their data or settings differ.")
+        bool,
+        typer.Option("--mix", help="Show all runs, but without a verdict where they differ."),
     ] = False,
     domainbed: Annotated[
         Path | None,
@@ -93,11 +100,13 @@ def report(
     The verdict says whether anything beats chance, how much is lost on held-out domains, whether
     any method beats plain training (ERM), which could be the best, and what to do next.
 
-    All finished runs are read, from every sweep and experiment. If their settings differ, choose
-    among them with --where or --current, or set them side by side with --compare.
+    The table holds the runs of the latest sweep or experiment, judged by its measure, and all
+    earlier runs with the same data and settings. Choose others with --dataset, --where or
+    --current, or set them side by side with --compare.
     """
     from histodg.render.formats import reading_width, wants_colour
-    from histodg.sweep.reporting import ReportOptions, domainbed_report
+    from histodg.reporting.command import domainbed_report
+    from histodg.sweep.reporting import ReportOptions
 
     options = ReportOptions(
         metric=metric,
@@ -122,3 +131,23 @@ def report(
     )
     if page:
         say(f"Wrote {page}, with Markdown, LaTeX, CSV and figures beside it.")
+
+
+def forget(
+    latest: Annotated[
+        bool, typer.Option("--latest", help="Only the runs that the latest sweep added.")
+    ] = False,
+    dataset: Datasets = None,
+    algorithm: Algorithms = None,
+    where: Where = None,
+    undo: Annotated[bool, typer.Option("--undo", help="Bring forgotten runs back.")] = False,
+) -> None:
+    """Keep runs out of this workspace's reports.
+
+    Nothing is deleted: the runs stay in the run store and in their DVC experiments. Sweeping them
+    again brings them back without training, and so does --undo.
+    """
+    study = Study.find()
+    print(
+        study.forget(latest=latest, datasets=dataset, algorithms=algorithm, where=where, undo=undo)
+    )

@@ -25,9 +25,9 @@ def diagnose_dataset(
     out: Path | str | None = None,
     force: bool = False,
 ) -> tuple[survey.Diagnosis, list[Path]]:
-    """The diagnosis, and the files that it was written to.
+    """Diagnose a dataset, and return the diagnosis with the files that it was written to.
 
-    It is of the first dataset and backbone. Each further one adds a row to its `encoders`.
+    It describes the first dataset and backbone. Each further one adds a row to its `encoders`.
     """
     names, backbones = _names(name), _names(backbone)
     if not names:
@@ -40,7 +40,7 @@ def diagnose_dataset(
         )
     folder = workspace.local / "diagnosis" / names[0] if out is None else Path(out)
     require_writable(presentation.diagnosis_files(folder), force=force)
-    settings = load_settings(workspace.params)
+    settings = load_settings(workspace.params).changed({"dataset": names[0]})
     if backbones:
         reload_plugins(workspace)
     for each in backbones:  # before any is run, which can take hours
@@ -68,7 +68,8 @@ def diagnose_dataset(
         encoders=[scores for each in (first, *others) for scores in each.encoders],
         observed=observed_gap(workspace, indexes[0].description, settings.report),
     )
-    return diagnosis, presentation.save_diagnosis(diagnosis, folder, force)
+    used = backbones or [settings.train.backbone]
+    return diagnosis, presentation.save_diagnosis(diagnosis, folder, used, force)
 
 
 def _by_encoder(
@@ -80,14 +81,15 @@ def _by_encoder(
     among_others: bool,
 ) -> Iterator[survey.Diagnosis]:
     info = index.description.info
-    on = f" on {info.name}" * among_others
+    settings = settings.changed({"dataset": info.name})
+    on = f" on {info.name}" if among_others else ""
     if info.kind == "bags":
         means = slides.stored_means(workspace, settings, index)
         named = f"{info.name} ({info.encoder})" if info.encoder else info.name
         yield survey.diagnose_slides(index, per_class, means, named)
     elif info.kind == "slides":
         for name in backbones or [settings.train.backbone]:
-            means = slides.embedded_means(workspace, settings, info.name, name)
+            means = slides.embedded_means(workspace, settings, name)
             yield survey.diagnose_slides(index, per_class, means, name + on)
     elif backbones:
         for name in backbones:
@@ -102,6 +104,6 @@ def _samples(index: Index) -> set[tuple[str, str, int]]:
 
 
 def _names(given: str | Sequence[str] | None) -> list[str]:
-    """With commas, or one by one."""
+    """List the names, which may be given one by one or joined by commas."""
     texts = [given] if isinstance(given, str) else given or ()
     return list(dict.fromkeys(filter(None, (n.strip() for text in texts for n in text.split(",")))))

@@ -1,6 +1,7 @@
 """A diagnosis in the terminal, as JSON and as a figure."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -9,9 +10,11 @@ from sklearn.manifold import TSNE
 from sklearn.preprocessing import StandardScaler
 
 from histodg._util.outputs import write_output
+from histodg._util.redaction import redact
 from histodg.diagnosis.survey import Diagnosis, sample_noun
 from histodg.render.figures import Picture, style
 from histodg.render.formats import print_table, printable
+from histodg.render.pages import dataset_title
 from histodg.render.table import NOTHING, Table, TableEntry, percent, words
 from histodg.render.verdict import gap_sentence
 
@@ -27,26 +30,24 @@ POSTERIOR = (
 )
 
 
-def _title(diagnosis: Diagnosis) -> str:
-    return diagnosis.info.name + " (synthetic)" * diagnosis.info.synthetic
-
-
 def advice(diagnosis: Diagnosis) -> str:
     """That domains differ does not show that a classifier suffers from it. Only runs show that."""
     observed, kind = diagnosis.observed, diagnosis.info.kind
     looks_differ = "covariate" in diagnosis.shifts and diagnosis.shifts["covariate"].found
     if observed is None:
-        preset = " --preset slides" * (kind != "patches")
         return (
-            "A shift need not cost any accuracy, and one that is not found may still exist. To "
-            f"measure the domain gap, run `histodg sweep{preset} -d {diagnosis.info.name} -a ERM`."
+            "A shift need not cost any accuracy, and one that is not found may still exist. "
+            "The domain gap needs several trials of ERM, with their predictions: run "
+            f"`histodg sweep -d {diagnosis.info.name} -a ERM --trials 3`."
         )
     measured = gap_sentence(observed.gap, provisional=observed.provisional, kind=kind)
     line = f"From this workspace's runs: {measured}"
     if observed.gap.drop.sign <= 0 and not observed.gap.cause:
         return f"{line} So nothing shows that a shift does harm, or that a remedy is needed."
+    if not looks_differ:
+        return line
     remedies = "other encoders" if kind == "bags" else "stain treatments"
-    return line + f" As the domains' looks differ, {remedies} are worth a try." * looks_differ
+    return f"{line} As the domains' looks differ, {remedies} are worth a try."
 
 
 def _number(value: float | None) -> TableEntry:
@@ -85,8 +86,9 @@ def print_diagnosis(diagnosis: Diagnosis) -> None:
         for name, shift in diagnosis.shifts.items()
     ]
     notes = [POSTERIOR.format(sample_noun(diagnosis.info))]
-    title = f"{_title(diagnosis)}: shifts between domains, from 0 (none) to 1"
-    title += f", by {diagnosis.encoders[0].name}" * (len(diagnosis.encoders) > 1)
+    title = f"{dataset_title(diagnosis.info)}: shifts between domains, from 0 (none) to 1"
+    if len(diagnosis.encoders) > 1:
+        title += f", by {diagnosis.encoders[0].name}"
     print_table(Table("shifts", title, ["shift", "size", "at least", "verdict"], rows, notes))
     rows = [[words(name), *map(_number, row)] for name, row in diagnosis.domains.iterrows()]
     title, notes = "Classes", []
@@ -103,21 +105,25 @@ def diagnosis_files(folder: Path) -> list[Path]:
     return [folder / "diagnosis.json", folder / "embedding.png"]
 
 
-def save_diagnosis(diagnosis: Diagnosis, folder: Path, force: bool = False) -> list[Path]:
+def save_diagnosis(
+    diagnosis: Diagnosis, folder: Path, backbones: Sequence[str], force: bool = False
+) -> list[Path]:
+    """Write the JSON file and the figure, without the folders of the `backbones`' weights."""
     figures, picture = diagnosis_files(folder)
     found = {
         "dataset": diagnosis.info.name,
         "synthetic": diagnosis.info.synthetic,
         "shifts": {name: vars(shift) for name, shift in diagnosis.shifts.items()},
         "domains": json.loads(diagnosis.domains.to_json(orient="index")),
-        "encoders": [vars(scores) for scores in diagnosis.encoders],
+        "encoders": [vars(e) | {"name": redact(e.name, backbones)} for e in diagnosis.encoders],
         "label_from_site": diagnosis.label_from_site,
-        "warnings": diagnosis.warnings,
+        "warnings": [redact(warning, backbones) for warning in diagnosis.warnings],
         "advice": advice(diagnosis),
     }
     text = json.dumps(found, indent=1, ensure_ascii=False, allow_nan=False)
-    write_output(figures, f"{text}\n", force=force)
-    write_output(picture, Picture("embedding", "", _draw(diagnosis)).render("png"), force=force)
+    write_output(figures, f"{text}\n", force=force, private=False)
+    drawn = Picture("embedding", "", _draw(diagnosis)).render("png")
+    write_output(picture, drawn, force=force, private=False)
     return [figures, picture]
 
 
@@ -137,7 +143,7 @@ def _draw(diagnosis: Diagnosis) -> Figure:
         panels.append(("Mean stain, by domain", stains, sample["domain"].to_numpy()))
     with style():
         figure = Figure(figsize=(13 / 3 * len(panels), 4.8), layout="constrained")
-        figure.suptitle(printable(_title(diagnosis)), fontweight="bold")
+        figure.suptitle(printable(dataset_title(diagnosis.info)), fontweight="bold")
         for axes, (title, places, names) in zip(
             figure.subplots(1, len(panels)), panels, strict=True
         ):

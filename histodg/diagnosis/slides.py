@@ -42,11 +42,8 @@ def stored_means(workspace: Workspace, settings: Settings, index: Index) -> Slid
     return SlideMeans(reader, np.arange(len(index.patches)), [])
 
 
-def embedded_means(
-    workspace: Workspace, settings: Settings, name: str, backbone: str
-) -> SlideMeans:
-    """The bags are those of ERM on this backbone, so a later sweep finds them made."""
-
+def embedded_means(workspace: Workspace, settings: Settings, backbone: str) -> SlideMeans:
+    """Embed the slides as a run of ERM on this backbone does, so a later sweep finds the bags."""
     from histodg._util.gpus import usable_device
     from histodg._util.parallel import available_cores
     from histodg.planning.resolved import ResolvedMethod
@@ -54,12 +51,13 @@ def embedded_means(
     from histodg.training.machine_use import MachineUse
     from histodg.training.slides.bags import SlideBags
 
-    train = settings.train.model_copy(update={"backbone": backbone, "processes": 1})
-    plain = Settings(dataset=name, train=train, stream=settings.stream, shards=settings.shards)
+    # Every domain is described, whatever role the study gives it.
+    changes = {"algorithms": ["ERM"], "domains": {}, "sweep.leave_one_domain_out": False}
+    plain = settings.changed({**changes, "train.backbone": backbone, "train.processes": 1})
     spec = plan_runs(plain, workspace)[0]
     device = usable_device()
     resolved = ResolvedMethod.of("ERM", plain, workspace)
-    use = MachineUse.of(train, device, available_cores())
+    use = MachineUse.of(plain.train, device, available_cores())
     bags = SlideBags(resolved, plain, workspace, device, use).open(spec)
     reader = BagReader(bags.index, open_or_stream(bags.index, workspace, settings.stream))
     return SlideMeans(reader, bags.rows[0], bags.warnings)

@@ -1,5 +1,6 @@
 """Listing a method's components for the record of a run."""
 
+from histodg._util.private_paths import shortened
 from histodg.algorithms import ALGORITHMS
 from histodg.hyperparameters import SHARED, Space
 from histodg.models.lora import LORA_SPACE
@@ -15,7 +16,7 @@ from histodg.stain import STAINS
 
 def components_of(resolved: ResolvedMethod, spec: RunSpec) -> Components:
     method, source = resolved.method, resolved.backbone
-    backbone = method.backbone or spec.protocol.backbone
+    backbone = shortened(method.backbone or spec.protocol.backbone)
     rule = ALGORITHMS[method.rule]
     parts = {name: part for name, part in PARTS.items() if part in method.parts}
 
@@ -42,8 +43,8 @@ def components_of(resolved: ResolvedMethod, spec: RunSpec) -> Components:
     owners = {}
     for component, space in spaces.items():
         for name, parameter in space.items():
-            # Draw 0 takes the defaults, so a range of its own gives a component no other value.
-            usual = spec.draw == 0 and name in SHARED and parameter.default == SHARED[name].default
+            # SSL has its own range of learning rates, but draw 0 takes the usual default.
+            usual = spec.draw == 0 and name == "lr" and parameter.default == SHARED["lr"].default
             if name in spec.hparams and not usual:
                 owners[name] = component
     return Components(versions=versions, owners=owners)

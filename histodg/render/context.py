@@ -1,17 +1,28 @@
 """What a reader must know beside the numbers: the protocol, and every warning."""
 
 from collections import Counter, defaultdict
+from collections.abc import Callable
+from functools import partial
 
+from histodg._util.private_paths import is_absolute
 from histodg._util.progress import counted, plural
+from histodg._util.redaction import redact
 from histodg._util.wording import listing
-from histodg.analysis.compared import ENCODING, recipe_of, value_text
+from histodg.analysis.compared import ENCODING, names_its_backbone, recipe_of, value_text
 from histodg.analysis.recipes import own_settings
 from histodg.analysis.results import Results
 from histodg.analysis.roster import RUN_NAME
+from histodg.migrations.warnings import without_slide_name
 from histodg.render.entries import case, dataset_label, is_settled
 from histodg.render.table import OWN_SETTINGS, Table, words
 from histodg.runs.measures import MEASURES
 from histodg.runs.record import Protocol, Roles, RunRecord
+
+
+def redactor(results: Results) -> Callable[[str], str]:
+    """Make a function that takes absolute paths out of a sentence about these runs."""
+    names = {part for run in results.records for part in run.spec.method.split("+")}
+    return partial(redact, names=sorted(filter(is_absolute, names), key=len, reverse=True))
 
 
 def protocol_lines(results: Results) -> list[str]:
@@ -84,7 +95,7 @@ def version_table(results: Results) -> Table:
                 found = {name: value for name, value in found.items() if name not in unused}
             elif recipe_of(spec.method):
                 found = {f"{name} of {spec.method}": value for name, value in found.items()}
-            elif run.backbone in spec.method.split("+"):
+            elif names_its_backbone(run):
                 del found["backbone"]
                 found[f"backbone of {spec.method}"] = run.backbone
             if spec.roles:
@@ -100,12 +111,13 @@ def version_table(results: Results) -> Table:
             found |= machine.versions
         for name, value in found.items():
             facts[name][str(value)][spec.dataset] = None
-    order = sorted(facts, key=lambda name: name.startswith("version of ") - ("backbone" in name))
-    rows = [
-        [words(name), words(value), words("all" if len(on) == len(results.specs) else listing(on))]
-        for name in order
-        for value, on in facts[name].items()
-    ]
+    # The backbones come first, and the methods' versions last.
+    order = sorted(facts, key=lambda name: (name.startswith("version of "), "backbone" not in name))
+    public, rows = redactor(results), []
+    for name in order:
+        for value, datasets in facts[name].items():
+            where = "all" if len(datasets) == len(results.specs) else listing(datasets)
+            rows.append([words(public(name)), words(public(value)), words(where)])
     return Table("versions", "Settings and versions", ["name", "value", "datasets"], rows)
 
 
@@ -117,6 +129,8 @@ def warnings(results: Results, most: int | None = 6) -> list[str]:
             "Oracle selection uses labels of the held-out domain. It is not a valid estimate of "
             "the score on an unseen domain."
         )
+    for dataset, differences in results.gathered.mixed.items():
+        found.append(f"Mixed on request, so {dataset}'s rows do not compare: {differences}.")
     if synthetic := [name for name, spec in results.specs.items() if spec.data.synthetic]:
         found.append(f"Synthetic data, which says nothing of real tissue: {listing(synthetic)}.")
     if results.diverged:
@@ -149,7 +163,10 @@ def _missing(results: Results, most: int | None) -> list[str]:
     names = results.gathered.missing
     cells = Counter(found.group(1, 2) for name in names if (found := RUN_NAME.fullmatch(name)))
     several = len(results.datasets) > 1
-    counts = (f"{n:,} of {method}{f' on {d}' * several}" for (d, method), n in cells.items())
+    counts = (
+        f"{count:,} of {method} on {dataset}" if several else f"{count:,} of {method}"
+        for (dataset, method), count in cells.items()
+    )
     line = f"No record of {counted(len(names), 'planned run')}: {listing(counts, most)}."
     return [line] if names else []
 
@@ -157,9 +174,9 @@ def _missing(results: Results, most: int | None) -> list[str]:
 def _lone_members(results: Results) -> list[str]:
     of = results.settings.ensemble
     lone = listing(dataset for dataset in results.specs if of and results.members(dataset) < 2)
-    return [f"An ensemble needs several {of}, and {lone} has one. Sweep with --{of} 3."] * bool(
-        lone
-    )
+    if not lone:
+        return []
+    return [f"An ensemble needs several {of}, and {lone} has one. Sweep with --{of} 3."]
 
 
 def _several_labels(results: Results, most: int | None) -> list[str]:
@@ -224,7 +241,7 @@ def _recorded_warnings(results: Results, most: int | None) -> list[str]:
     methods: dict[tuple[str, str], set[str]] = defaultdict(set)
     for run in results.records:
         for warning in run.warnings:
-            methods[run.spec.dataset, warning].add(run.spec.method)
+            methods[run.spec.dataset, without_slide_name(warning)].add(run.spec.method)
     places: dict[str, list[str]] = defaultdict(list)
     for (dataset, warning), names in methods.items():
         everyone = names == set(results.rows(dataset).values())

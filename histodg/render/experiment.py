@@ -5,7 +5,7 @@ from pathlib import Path
 from histodg._util.files import write_json, write_text
 from histodg.analysis.results import Results
 from histodg.config import Metric, ReportSettings
-from histodg.render.context import protocol_lines, warnings
+from histodg.render.context import protocol_lines, redactor, warnings
 from histodg.render.formats import (
     Field,
     csv_text,
@@ -26,13 +26,12 @@ def report_experiment(metrics: Path, settings: ReportSettings) -> None:
     notes = protocol_lines(results)
     method = results.selected_method(dataset)
     if method and len(results.methods(dataset)) > 1:
-        notes.append(f"summary.json describes {method}, which has the best validation score.")
+        notes.append(f"In summary.json, `score` is that of {method}, which validated best.")
     scores = scores_csv(results)  # before the warnings, which name the predictions it missed
     notes += [f"Warning: {warning}" for warning in warnings(results)]
 
-    write_text(
-        metrics / "table.md", "\n".join([*map(markdown_table, tables), markdown_list(notes)])
-    )
+    blocks = [*map(markdown_table, tables), markdown_list(map(redactor(results), notes))]
+    write_text(metrics / "table.md", "\n".join(blocks))
     write_text(metrics / "table.csv", scores)
     write_text(metrics / "curves.csv", curves_csv(results, dataset))
     write_json(metrics / "summary.json", summary(results, dataset))
@@ -42,7 +41,11 @@ def report_experiment(metrics: Path, settings: ReportSettings) -> None:
 
 
 def summary(results: Results, dataset: str) -> dict[str, object]:
-    """The same keys in every experiment on a dataset. Scores are null if no method has any."""
+    """What `dvc metrics diff` and `dvc exp show` read. A score is null if there is none.
+
+    `methods` holds the whole table, by name. The other keys are the same in every experiment on a
+    dataset, so that they make one column each, and describe the `method` that validated best.
+    """
     method = results.selected_method(dataset) or results.methods(dataset)[0]
 
     def held_out(metric: Metric, domain: str | None = None) -> float | None:
@@ -50,6 +53,12 @@ def summary(results: Results, dataset: str) -> dict[str, object]:
 
     def validation(metric: Metric) -> float | None:
         return _rounded(results.validation(dataset, method, None, metric).mean)
+
+    def row(name: str) -> dict[str, object]:
+        def mean(domain: str | None) -> float | None:
+            return _rounded(results.scores(dataset, name, domain, results.main_metric).mean)
+
+        return {"score": mean(None), "held_out": {d: mean(d) for d in results.domains[dataset]}}
 
     by_domain = [held_out("f1", domain) for domain in results.defined(dataset, "f1")]
     known = [mean for mean in by_domain if mean is not None]
@@ -62,8 +71,9 @@ def summary(results: Results, dataset: str) -> dict[str, object]:
         "diverged_runs": len(results.diverged),
         "balanced_accuracy": held_out("balanced_accuracy"),
         "auroc": held_out("auroc"),
-        "score": held_out(results.main_metric),
-        "held_out": {d: held_out(results.main_metric, d) for d in results.domains[dataset]},
+        **row(method),
+        "method": method,
+        "methods": {name: row(name) for name in sorted(results.methods(dataset))},
     }
 
 

@@ -1,11 +1,16 @@
-"""The templates of HTML pages, which extend render/layout.html.jinja."""
+"""What pages share: their titles, and the templates that extend render/layout.html.jinja."""
 
 import base64
 
 import jinja2
 
+from histodg.dataset import DatasetInfo
 from histodg.render.row_keys import RowKeys
 from histodg.render.table import shade_colour
+
+
+def dataset_title(info: DatasetInfo) -> str:
+    return f"{info.name} (synthetic)" if info.synthetic else info.name
 
 
 def page_template(name: str) -> jinja2.Template:

@@ -5,15 +5,15 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from histodg._util.files import slug
+from histodg._util.files import digest, slug, write_text
 from histodg._util.outputs import is_own_output, require_writable, write_output
 from histodg._util.progress import progress
-from histodg.analysis.mistakes import gallery
+from histodg.analysis.mistakes import Gallery, gallery
 from histodg.analysis.results import Results
 from histodg.analysis.roster import FINE_TUNED
 from histodg.render import figures
 from histodg.render.chapter import Chapter
-from histodg.render.context import protocol_lines, version_table
+from histodg.render.context import protocol_lines, redactor, version_table
 from histodg.render.formats import (
     csv_table,
     markdown_list,
@@ -24,8 +24,10 @@ from histodg.render.formats import (
 from histodg.render.latex import latex_document, latex_section, tabular
 from histodg.render.pages import page_template
 from histodg.render.profiles import confusion_csv, profile_pictures
+from histodg.render.row_keys import RowKeys
 from histodg.render.scores import scores_csv
 from histodg.render.table import Table
+from histodg.render.verdict import Wording
 from histodg.runs.measures import MEASURES
 from histodg.workspace import Workspace
 
@@ -34,6 +36,8 @@ TITLE = "Domain generalization report"
 
 @dataclass(frozen=True)
 class Contents:
+    """What a report's files show. They are handed on, so they name no patient and no folder."""
+
     results: Results
     chapters: list[Chapter]
     overview: list[Table]
@@ -49,12 +53,12 @@ class Contents:
         """By the name of the table that they follow, or by dataset those beside its verdict."""
         results, metric = self.results, self.results.main_metric
         found = {t.name: [figures.rank_plot(t)] for t in self.overview if t.name == "ranks"}
-        oracle = "oracle-selected " * (results.settings.selection == "oracle")
+        scores = "oracle-selected scores" if results.settings.selection == "oracle" else "scores"
         for chapter in self.chapters:
             name, verdict = slug(chapter.dataset), chapter.verdict
             bars = figures.domain_bars(
                 f"{name}-domains",
-                f"{chapter.title}: {oracle}scores on each held-out domain, in %",
+                f"{chapter.title}: {scores} on each held-out domain, in %",
                 {MEASURES[shown].title: table for shown, table in chapter.scores.items()},
                 verdict.baseline,
             )
@@ -82,22 +86,64 @@ class Contents:
     def _svgs(self) -> dict[str, bytes]:
         return self._drawn("svg")
 
-    def page(self) -> str:
-        galleries = {
+    def _public(self, lines: list[str]) -> list[str]:
+        return list(map(redactor(self.results), lines))
+
+    def _wording(self, chapter: Chapter) -> Wording:
+        wording, public = chapter.wording, redactor(self.results)
+        return replace(
+            wording,
+            preface=self._public(wording.preface),
+            answers=self._public(wording.answers),
+            command=wording.command and public(wording.command),
+            caveats=self._public(wording.caveats),
+        )
+
+    @property
+    def _encoders(self) -> list[tuple[str, list[str]]]:
+        return [(title, self._public(lines)) for title, lines in self.encoders]
+
+    @cached_property
+    def _galleries(self) -> dict[str, Gallery]:
+        return {
             chapter.dataset: gallery(self.results, chapter.dataset, best, self.workspace)
             for chapter in self.chapters
             if self.workspace and (best := next(iter(chapter.verdict.comparison.scores), ""))
         }
-        return page_template("render/page.html.jinja").render(
+
+    @property
+    def _key_table(self) -> Path:
+        """The place in the workspace of the table that resolves the page's row keys.
+
+        Its name follows from the page's scores, so a later report leaves this one's table alone.
+        """
+        shown = [
+            [dataset, found.method, [(m.domain, m.label, m.confidence) for m in found.mistakes]]
+            for dataset, found in self._galleries.items()
+        ]
+        return Path(".histodg", "row-keys", f"report-{digest(shown)[:8]}.csv")
+
+    def page(self) -> str:
+        """Render the HTML page, and leave the table of its row keys in the workspace."""
+        row_keys, galleries = RowKeys(), self._galleries
+        page = page_template("render/page.html.jinja").render(
             title=TITLE,
             report=self,
-            protocol=protocol_lines(self.results),
+            wording_of=self._wording,
+            encoders=self._encoders,
+            protocol=self._public(protocol_lines(self.results)),
             versions=version_table(self.results),
             pictures=self._pictures,
             svgs=self._svgs,
             opening=_opening,
             galleries=galleries,
+            row_keys=row_keys,
+            key_table=self._key_table.as_posix(),
+            warnings=self._public(self.warnings()),
         )
+        if self.workspace and row_keys:
+            write_text(self.workspace.main / self._key_table, row_keys.csv())
+        return page
 
     def save(self, folder: Path, image_format: str, force: bool) -> Path:
         """Nothing is written unless all of it can be."""
@@ -106,7 +152,7 @@ class Contents:
         files = {folder / name: content for name, content in self._files(image_format).items()}
         require_writable(files, force=force)
         for path, content in files.items():
-            write_output(path, content, force=force)
+            write_output(path, content, force=force, private=False)
         # An earlier report's tables and figures would pass for this one's.
         for path in [*folder.glob("tables/*"), *folder.glob("figures/*")]:
             if path not in files and is_own_output(path):
@@ -130,8 +176,8 @@ class Contents:
         files["scores.csv"] = scores_csv(self.results, with_trials=True)
         files["report.html"] = self.page()
         files["report.tex"] = latex_document(
-            [latex_section(f"Verdict on {c.title}", c.wording.lines) for c in self.chapters]
-            + [latex_section(*answer) for answer in self.encoders]
+            [latex_section(f"Verdict on {c.title}", self._wording(c).lines) for c in self.chapters]
+            + [latex_section(*answer) for answer in self._encoders]
             + [latex_section(*part) for part in self._after_the_verdicts()]
         )
         files["report.md"] = self._markdown(image_format)
@@ -139,12 +185,12 @@ class Contents:
 
     def _after_the_verdicts(self) -> list[tuple[str, list[str], list[Table]]]:
         """Each part's title, sentences and tables."""
-        warnings = self.warnings()
+        warnings, protocol = map(self._public, (self.warnings(), protocol_lines(self.results)))
         return [
             *([("Warnings", warnings, [])] if warnings else []),
             ("Overview", [], self.overview),
             *((chapter.title, [], chapter.tables) for chapter in self.chapters),
-            ("Protocol and versions", protocol_lines(self.results), [version_table(self.results)]),
+            ("Protocol and versions", protocol, [version_table(self.results)]),
         ]
 
     def _markdown(self, image_format: str) -> str:
@@ -156,15 +202,16 @@ class Contents:
 
         blocks = [f"# {TITLE}\n"]
         for chapter in self.chapters:
-            wording = chapter.wording
+            wording = self._wording(chapter)
             blocks += [
                 f"## Verdict on {markdown_text(chapter.title)}\n",
+                markdown_list(wording.preface),
                 "".join(f"{n}. {markdown_text(a)}\n" for n, a in enumerate(wording.answers, 1)),
                 f"~~~sh\n{printable(wording.command)}\n~~~\n" if wording.command else "",
                 markdown_list(wording.caveats),
                 *images(_opening(chapter)),
             ]
-        for title, lines in self.encoders:
+        for title, lines in self._encoders:
             blocks += [f"## {markdown_text(title)}\n", markdown_list(lines)]
         for title, lines, tables in self._after_the_verdicts():
             blocks += [f"## {markdown_text(title)}\n", markdown_list(lines)]

@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from histodg.analysis.compared import usual_rows
+from histodg.analysis.compared import method_label, usual_rows
 from histodg.analysis.encoders import compare_encoders, near_misses
 from histodg.analysis.results import Results
 from histodg.analysis.spelling import as_recorded
@@ -50,7 +50,8 @@ class Report:
         self.results, self.workspace = results, workspace
         self._notices = list(notices)
         rows = {name for d in results.datasets for row in results.rows(d).items() for name in row}
-        baseline = baseline and as_recorded(baseline, rows, "baseline")
+        if baseline:
+            baseline = as_recorded(baseline, rows, "baseline")
         self.chapters = [
             self._chapter(dataset, baseline, usual or {}, fit_command)
             for dataset in sorted(results.specs)
@@ -74,6 +75,8 @@ class Report:
             pairs = {row: firsts.get(method, row) for row, method in results.rows(dataset).items()}
             pairs = {row: first for row, first in pairs.items() if row != first}
             baseline = firsts.get(baseline, named or next(iter(pairs.values()), baseline))
+        else:
+            baseline = method_label(baseline)
         pairs |= {
             row: single for row, single in results.ensembles.items() if row in results.rows(dataset)
         }

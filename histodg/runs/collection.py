@@ -19,6 +19,23 @@ def no_predictions(record: RunRecord) -> None:
 
 
 @dataclass(frozen=True)
+class Batch:
+    """Runs that were asked for together: by a sweep, an experiment or `dvc repro`."""
+
+    time: float
+    cells: list[dict[str, str]]
+    """For each dataset and method, the key of each run by its name."""
+    varied: list[str] = field(default_factory=list)
+    """The settings of which it was given several values."""
+    report_changes: Callable[[], dict[str, object]] = dict
+    """Reads the `report` settings in which it differs from params.yaml, as a preset's do."""
+
+    @property
+    def keys(self) -> list[str]:
+        return [key for cell in self.cells for key in cell.values()]
+
+
+@dataclass(frozen=True)
 class Gathered:
     records: list[RunRecord]
     """No two have the same `spec.key`. They may share a `spec.name`, if their settings differ."""
@@ -32,6 +49,10 @@ class Gathered:
     """By dataset and method, why it is not applicable there, in words that follow its name."""
     screened_out: dict[str, list[str]] = field(default_factory=dict)
     """By dataset, the methods that screening dropped. Their further runs are not `missing`."""
+    batches: list[Batch] = field(default_factory=list)
+    """The latest first. Empty if the order of the runs is not known."""
+    mixed: dict[str, str] = field(default_factory=dict)
+    """By dataset, how its runs differ if they were mixed on request. It then gets no verdict."""
 
 
 def read_metrics_folder(metrics: Path) -> Gathered:

@@ -11,8 +11,8 @@ from histodg.analysis.results import Results
 from histodg.config import ReportSettings
 from histodg.errors import UserError
 from histodg.render.report import Report
+from histodg.reporting.command import make_report
 from histodg.runs.collection import Gathered
-from histodg.sweep.reporting import make_report
 
 SLIDES = {"kind": "bags", "frozen": True, "pooling": "attention", "groups": 40, "patches": 3}
 

@@ -7,6 +7,7 @@ import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
@@ -15,10 +16,12 @@ import pytest
 from fake_runs import make_run, record_of, synthetic_sweep, write_metrics
 from PIL import Image
 from sklearn import metrics
+from small import use_tiny
 from typer.testing import CliRunner
 
 from histodg._util.images import encode
 from histodg._util.outputs import write_output
+from histodg.analysis.comparability import check_comparable
 from histodg.analysis.mistakes import gallery
 from histodg.analysis.results import Results
 from histodg.cli import app
@@ -46,10 +49,10 @@ def report(*arguments):
 
 
 def patches_of(domain):
-    """A patch's grey level is its number, which is also its origin."""
+    """A patch's grey level is its number, which its origin also holds."""
     for number in range(SIZE):
         image = encode(np.full((16, 16, 3), 5 * number, np.uint8))
-        yield Patch(image, "png", ["normal", "tumor"][number % 2], "", str(number))
+        yield Patch(image, "png", ["normal", "tumor"][number % 2], "", f"case-{number}")
 
 
 @pytest.fixture(scope="module")
@@ -65,12 +68,16 @@ def study(tmp_path_factory):
     sweep = synthetic_sweep(skills, domains=DOMAINS, trials=2, groups=5, patches=SIZE // 5)
     for record in sweep.records:
         record.spec.data.fingerprint = description.fingerprint
-        record.warnings = ["<b>Split</b> by patch."]
+        record.warnings = [
+            "<b>Split</b> by patch.",
+            "Left out 2 unreadable tiles of 1 slide, such as Jane Doe.svs.",
+            "/home/ann/weights/w.pt is not pretrained.",
+        ]
     sweep.records[0].status = "diverged"
 
     def predictions(record):
         table = sweep.predictions(record)
-        numbers = table["key"].astype(int).astype(str)
+        numbers = "case-" + table["key"].astype(int).astype(str)
         return table.assign(key=[index[record.spec.held_out[0], number] for number in numbers])
 
     gathered = Gathered(sweep.records, [], predictions)
@@ -110,6 +117,42 @@ def test_the_page_holds_everything_and_fetches_nothing(folder, study):
     assert all(
         link.startswith(("data:", "#")) for link in re.findall(r'(?:src|href)="(.*?)"', page)
     )
+
+
+@pytest.mark.slow
+def test_the_files_name_nobody_and_the_workspace_resolves_their_keys(folder, study, shell):
+    workspace, gathered = study
+    keys = "|".join(gathered.predictions(gathered.records[0])["key"])
+    private = re.compile(
+        rf"case-\d|slide\d|Jane|/home|/ann|{re.escape(str(workspace.root))}|{keys}"
+    )
+    for file in filter(Path.is_file, folder.rglob("*")):
+        assert not private.search(re.sub(r"base64,[^\"]*", "", file.read_text())), file
+
+    page = (folder / "report.html").read_text()
+    table = re.search(r"\.histodg/row-keys/\S+\.csv", page)[0]
+    rows = pd.read_csv(workspace.root / table, index_col="key")
+    shown = re.findall(r"<b>(\w+)</b>, called.*\n<small>(S\d+), patient (P\d+)", page)
+    assert len(shown) > 3
+    for label, sample, patient in shown:
+        number = int(rows.at[sample, "sample"].removeprefix("case-"))
+        assert label == ["normal", "tumor"][number % 2]
+        assert rows.at[patient, "patient"] == f"slide{number // (SIZE // 5)}"
+    staged = shell("git", "add", "--all", "--dry-run", cwd=workspace.root)
+    assert "report/report.html" in staged and "row-keys" not in staged
+
+
+@pytest.mark.slow
+def test_weights_that_a_method_names_by_their_path_lose_it(tmp_path):
+    method = "ERM+resnet18:/home/ann/my weights/w.pt"
+    sweep = synthetic_sweep({"ERM": 0.2, method: 2}, trials=2, groups=5, patches=8)
+    assert not check_comparable(sweep.records, mix=False)
+    Report(Results(sweep, ReportSettings())).save(tmp_path)
+    assert "ERM+resnet18:w.pt#" in (tmp_path / "scores.csv").read_text()
+    for file in filter(Path.is_file, tmp_path.rglob("*")):
+        assert not re.search(
+            "/home|/ann|my weights", re.sub(r"base64,[^\"]*", "", file.read_text())
+        ), file
 
 
 @pytest.mark.slow
@@ -164,8 +207,12 @@ def test_the_gallery_shows_the_worst_mistakes_with_their_own_images(study, tmp_p
     shown = gallery(results, "toy", "ERM", workspace)
     for mistake in shown.mistakes:
         grey = np.asarray(Image.open(io.BytesIO(mistake.jpeg))).mean()
-        assert grey == pytest.approx(5 * int(mistake.origin), abs=1)
-        assert mistake.label == ["normal", "tumor"][int(mistake.origin) % 2] != mistake.predicted
+        assert grey == pytest.approx(5 * int(mistake.origin.removeprefix("case-")), abs=1)
+        assert (
+            mistake.label
+            == ["normal", "tumor"][int(mistake.origin.removeprefix("case-")) % 2]
+            != mistake.predicted
+        )
     runs = [r for r in results.runs("toy", "ERM") if r.spec.held_out == [SCRIPT]]
     tables = [gathered.predictions(run).sort_values("key") for run in runs]
     mean = np.mean([probabilities_of(table) for table in tables], 0)
@@ -244,9 +291,10 @@ def test_current_keeps_the_runs_that_params_would_give(study, monkeypatch):
     from histodg.planning.specs import plan_runs
 
     workspace = study[0]
-    settings = load_settings(workspace.params)
-    settings = settings.model_copy(update={"dataset": "toy", "algorithms": ["ERM", "CORAL"]})
-    fixed = settings.model_copy(update={"hparams": {"lr": 0.123}})
+    use_tiny(workspace.root)
+    changes = {"dataset": "toy", "algorithms": ["ERM", "CORAL"]}
+    settings = load_settings(workspace.params).changed(changes)
+    fixed = settings.changed({"hparams.lr": 0.123})
     runs = [
         record_of(spec, make_run("ERM", spec.held_out, [(0.9, f1)], domains=DOMAINS).checkpoints)
         for wanted, f1 in ((settings, 0.611), (fixed, 0.877))

@@ -10,7 +10,7 @@ from fake_runs import DOMAINS, as_released, make_run, synthetic_sweep, together,
 from released import STORED, released_workspace
 from sklearn import metrics
 
-from histodg.analysis.comparability import narrow
+from histodg.analysis.filters import narrow
 from histodg.analysis.results import Results
 from histodg.config import ReportSettings
 from histodg.errors import UserError
@@ -18,11 +18,10 @@ from histodg.render.context import version_table
 from histodg.render.entries import STANDARD_ERROR
 from histodg.render.formats import csv_table
 from histodg.render.report import Report
+from histodg.reporting.command import make_report
 from histodg.runs.collection import Gathered
 from histodg.runs.record import Roles
 from histodg.sweep.gather import gather_runs
-from histodg.sweep.plan import Sweep
-from histodg.sweep.reporting import make_report
 from histodg.workspace import Workspace
 
 
@@ -193,16 +192,6 @@ def test_runs_that_drew_the_compared_hyperparameter_are_left_out(tmp_path):
     report = make_report(Workspace.at(tmp_path), Gathered(runs), compare="hparams.lr")
     assert set(report.scores["algorithm"]) == {"ERM [lr=0.1]", "ERM [lr=0.2]"}
     assert "Left out: 1 run that drew hparams.lr at random." in report.warnings()
-
-
-@pytest.mark.slow
-def test_a_report_tells_when_the_latest_sweep_had_another_measure(workspace, capsys):
-    params = "report: {metric: auroc, select_by: auroc}"
-    Sweep(params=params, baseline="", snapshot="", cells=[]).save(workspace)
-    make_report(workspace, Gathered([make_run()]))
-    assert "add --metric auroc --select-by auroc." in capsys.readouterr().err
-    make_report(workspace, Gathered([make_run()]), metric="f1")
-    assert "latest sweep" not in capsys.readouterr().err
 
 
 @pytest.mark.slow

@@ -45,6 +45,11 @@ def test_the_files_of_an_experiment(tmp_path, capsys):
         "auroc": 0.75,
         "score": 0.6,
         "held_out": {"a": 0.5, "b": 0.6, "c": 0.7},
+        "method": "ERM",
+        "methods": {
+            "CORAL": {"score": 0.8, "held_out": {"a": 0.8, "b": 0.8, "c": 0.8}},
+            "ERM": {"score": 0.6, "held_out": {"a": 0.5, "b": 0.6, "c": 0.7}},
+        },
     }
     assert [row[:3] for row in rows(tmp_path / "curves.csv")[1:]] == [
         ["CORAL", "100", "0.7"],
@@ -118,3 +123,20 @@ def test_dvc_plots_draws_the_curves_and_the_held_out_scores(workspace, shell):
 
     assert {("ERM", "200", "0.95"), ("CORAL", "200", "0.9")} < points("validation_score")
     assert {("ERM", "0.6", "average")} < points("held_out")
+
+
+@pytest.mark.slow
+def test_dvc_metrics_diff_compares_the_tables_method_by_method(workspace, shell):
+    erm, coral = two_methods().records[:3], two_methods().records[3:]
+    better = [make_run("ERM", "a", [(0.95, 0.55)]), *erm[1:]]
+    for runs in (erm, better + coral):
+        write_metrics(workspace.metrics, Gathered(runs))
+        report_experiment(workspace.metrics, ReportSettings())
+        shell("git", "add", "metrics/summary.json")
+        shell("git", "commit", "--message", "Scores")
+    printed = shell("dvc", "metrics", "diff", "HEAD^", "HEAD", "--json")
+    changes = json.JSONDecoder().raw_decode(printed[printed.index("{") :])[0]
+    changes = changes["metrics/summary.json"]
+    assert changes["methods.CORAL.held_out.b"] == {"old": None, "new": 0.8}
+    assert changes["methods.ERM.held_out.a"]["diff"] == pytest.approx(0.05)
+    assert "methods.ERM.held_out.b" not in changes

@@ -6,8 +6,9 @@ from dataclasses import replace
 import pytest
 from fake_runs import make_run, synthetic_sweep, together
 
-from histodg.analysis.comparability import check_comparable, narrow
+from histodg.analysis.comparability import check_comparable
 from histodg.analysis.compared import for_comparing
+from histodg.analysis.filters import narrow
 from histodg.analysis.results import Results
 from histodg.config import ReportSettings
 from histodg.errors import UserError

@@ -1,12 +1,17 @@
+from types import SimpleNamespace
+
 import numpy as np
+import pandas as pd
 import pytest
 from PIL import Image
 from source_helpers import add, histodg, make_patches, pack, save, stained, write_table
 
 from benchmarks.duplicates import CHANGES, synthetic_hashes
 from histodg.audit import contact_sheet, report
+from histodg.audit.contact_sheet import draw_contact_sheet
 from histodg.audit.duplicates import duplicate_sets
 from histodg.audit.hashes import ROUNDS, near_clusters
+from histodg.dataset import DatasetInfo
 from histodg.errors import UserError
 
 
@@ -137,13 +142,27 @@ def test_small_domains_and_allowed_faults(tmp_path, inspected):
     rows += [["lone.png", "third", "tumor", "000"], ["absent.png", "NA", "tumor", "000"]]
     printed = inspected(rows, "--allow-missing-class", "--allow-shared-groups", "--skip-unreadable")
     for part in (
-        "'third' is too small to split",
+        "'third' has too few patients",
         "NA is too small to split well",
         "third has no non_tumor",
         "000 is in NA and third",
         "Skipped 1 file",
     ):
         assert part in printed
+
+
+def test_the_contact_sheet_of_many_sites_and_classes_is_one_page():
+    domains, classes = [f"site{n}" for n in range(70)], [f"class{n}" for n in range(40)]
+    info = DatasetInfo(name="many", domains=domains, classes=classes, positive=None, size=16)
+    cells = pd.MultiIndex.from_product([domains, range(40)], names=["domain", "label"])
+    patches = cells.to_frame(index=False).assign(group="")
+    index = SimpleNamespace(description=SimpleNamespace(info=info), patches=patches)
+    read = []
+    reader = SimpleNamespace(image=lambda row: read.append(row) or np.zeros((16, 16, 3), np.uint8))
+    sheet = draw_contact_sheet(index, reader, lambda image: image, "Macenko", samples=6)
+    assert 3 * sheet.width * sheet.height < 13e6
+    assert len(read) == 6 * (50 + 30)
+    assert set(patches.domain[read]) >= set(domains[:50])
 
 
 def test_an_unknown_dataset(workspace):

@@ -1,0 +1,185 @@
+"""From a workspace's runs and the options of `histodg report` to a report."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Unpack
+
+from histodg._util.wording import listing
+from histodg.analysis.comparability import check_comparable
+from histodg.analysis.compared import for_comparing
+from histodg.analysis.domainbed import read_domainbed
+from histodg.analysis.filters import narrow, without_repeats
+from histodg.analysis.latest import Latest, agreeing_with, latest_by_dataset
+from histodg.analysis.results import Results
+from histodg.config import ReportSettings, Settings, load_settings, parse_settings
+from histodg.errors import UserError, unknown
+from histodg.migrations.weights import complete_components
+from histodg.planning.recorded_settings import settings_by_name
+from histodg.render.report import Report
+from histodg.reporting.current import matching
+from histodg.runs.collection import Gathered
+from histodg.sweep.fit_command import fit_command
+from histodg.sweep.reporting import ReportOptions
+from histodg.workspace import Workspace
+
+Names = str | Sequence[str] | None
+
+SYNONYMS = {("by", "patient"): "group", ("ensemble", "none"): None}
+
+
+@dataclass
+class Selection:
+    """The runs of a report, and how they are to be judged."""
+
+    gathered: Gathered
+    report: ReportSettings
+    compared: list[str]
+    notices: list[str] = field(default_factory=list)
+
+
+def make_report(
+    workspace: Workspace, gathered: Gathered, **options: Unpack[ReportOptions]
+) -> Report:
+    """`gathered` is from `histodg.sweep.gather.gather_runs`."""
+    _require_known(options)
+    settings = load_settings(workspace.params)
+    selection = select_runs(workspace, settings, gathered, options)
+    return _report(workspace, settings, selection, options)
+
+
+def domainbed_report(folder: str | Path, **options: Unpack[ReportOptions]) -> Report:
+    """Report on a DomainBed or HistoDomainBed sweep, which needs no workspace."""
+    _require_known(options)
+    if options.get("current") or options.get("part") == "all":
+        raise UserError(
+            "DomainBed's runs have no params.yaml, and no score on a whole domain. "
+            "With --domainbed, leave out --current and --part."
+        )
+    settings = Settings(report=ReportSettings(select_by="own", part="in"))
+    gathered = narrow(read_domainbed(Path(folder)), *_filters(options))
+    selection = Selection(gathered, settings.report, _names(options.get("compare")))
+    return _report(None, settings, selection, options)
+
+
+def _names(given: Names) -> list[str]:
+    return [given] if isinstance(given, str) else list(dict.fromkeys(given or ()))
+
+
+def as_filters(
+    datasets: Names, methods: Names, where: Names
+) -> tuple[list[str], list[str], list[str]]:
+    """Make a list of each. As in `histodg sweep`, commas may separate datasets and methods."""
+
+    def split(given: Names) -> list[str]:
+        return [name.strip() for text in _names(given) for name in text.split(",")]
+
+    return split(datasets), split(methods), _names(where)
+
+
+def _require_known(options: ReportOptions) -> None:
+    for name in options.keys() - ReportOptions.__optional_keys__:
+        raise unknown("option of a report,", name, ReportOptions.__annotations__)
+
+
+def _filters(options: ReportOptions) -> tuple[list[str], list[str], list[str]]:
+    return as_filters(options.get("datasets"), options.get("algorithms"), options.get("where"))
+
+
+def prepared_runs(workspace: Workspace, gathered: Gathered) -> Gathered:
+    """Keep the runs that have a score, and find out what older records leave unsaid."""
+    # A final fit holds nothing out.
+    records = [run for run in gathered.records if run.spec.held_out]
+    complete_components(workspace, records)
+    return replace(gathered, records=records)
+
+
+def select_runs(
+    workspace: Workspace, settings: Settings, gathered: Gathered, options: ReportOptions
+) -> Selection:
+    """Apply the filters. Of what passes them, take the latest runs and those that agree."""
+    compared, current = _names(options.get("compare")), options.get("current", False)
+    notices = []
+    if gathered.batches and not _has_finished_runs(gathered):
+        notices.append("The latest sweep has no finished run yet, so these runs are earlier ones.")
+    gathered = prepared_runs(workspace, gathered)
+    wanted = matching(settings, workspace, gathered, compared) if current else None
+    gathered = narrow(gathered, *_filters(options), wanted)
+    if not (latest := latest_by_dataset(gathered)):
+        return Selection(gathered, settings.report, compared)
+
+    def report_settings(dataset: str) -> ReportSettings:
+        changes = {} if current else latest[dataset].batch.report_changes()
+        return settings.changed({"dataset": dataset, **changes}).report
+
+    first = next(iter(latest))
+    report = report_settings(first)
+    if options.get("mix"):
+        return Selection(gathered, report, compared, notices)
+    if not (options.get("datasets") or current):
+        apart = [
+            name
+            for name, found in latest.items()
+            if found.batch is not latest[first].batch
+            and not (_may_join(found, latest[first]) and report_settings(name) == report)
+        ]
+        if apart:
+            notices.append(f"{listing(apart, 6)} also has runs: `-d {apart[0]}` reports on them.")
+            latest = {name: found for name, found in latest.items() if name not in apart}
+            gathered = narrow(gathered, list(latest))
+    compared = _names([*compared, *(name for found in latest.values() for name in found.varied)])
+    gathered, left_out = agreeing_with(gathered, latest, compared)
+    return Selection(gathered, report, compared, notices + left_out)
+
+
+def _has_finished_runs(gathered: Gathered) -> bool:
+    keys = set(gathered.batches[0].keys)
+    return any(run.spec.key in keys for run in gathered.records)
+
+
+def _may_join(earlier: Latest, latest: Latest) -> bool:
+    """Whether another dataset's runs fit into the latest sweep's report without being asked for."""
+    is_demo = earlier.runs[0].spec.data.synthetic and not latest.runs[0].spec.data.synthetic
+    return not is_demo and set(earlier.varied) <= set(latest.varied)
+
+
+def _report(
+    workspace: Workspace | None, settings: Settings, selection: Selection, options: ReportOptions
+) -> Report:
+    given = {n: v for n, v in options.items() if n in ReportSettings.model_fields and v is not None}
+    given = {n: SYNONYMS.get((n, str(v)), v) for n, v in given.items()}
+    # A null would be resolved anew, and not for these runs' dataset.
+    fields = selection.report.model_dump(exclude_none=True) | given
+    chosen = parse_settings({"report": fields}, "The options").report
+    compared = selection.compared
+    try:
+        gathered, notices = for_comparing(without_repeats(selection.gathered), compared)
+    except UserError as error:
+        # The runs that the user means to compare with may be among those that were left out.
+        raise UserError("\n".join([str(error), *selection.notices])) from None
+    mixed = check_comparable(gathered.records, mix=options.get("mix", False), compared=compared)
+    gathered = replace(gathered, mixed=mixed)
+    cache = workspace.local / "tallies" if workspace else None
+    return Report(
+        Results(gathered, chosen, imported=workspace is None, compared=compared, cache=cache),
+        options.get("baseline"),
+        selection.notices + notices,
+        usual=settings_by_name(settings),
+        workspace=workspace,
+        fit_command=partial(_fit_command, workspace, settings) if workspace else None,
+    )
+
+
+def _fit_command(
+    workspace: Workspace, settings: Settings, results: Results, dataset: str, row: str
+) -> tuple[str, list[str]]:
+    command, warnings = fit_command(workspace, settings, results, dataset, results.single(row))
+    if results.spans_trials(row) and (trials := results.members(dataset)) != settings.sweep.trials:
+        command += f" -S sweep.trials={trials}"
+    if row in results.ensembles:
+        command += f" --ensemble {results.settings.ensemble}"
+    elif settings.report.ensemble:
+        # `fit` follows params.yaml, which asks for ensembles although a single network won.
+        command += " -S report.ensemble=null"
+    return command, warnings

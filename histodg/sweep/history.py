@@ -1,0 +1,140 @@
+"""Which runs were asked for together, and in what order: by sweeps, experiments and `dvc repro`."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from histodg._util.git import git
+from histodg._util.private_paths import is_absolute, shortened
+from histodg._util.yaml_text import parse_yaml
+from histodg.analysis.compared import can_be_compared
+from histodg.config import Settings
+from histodg.errors import UserError
+from histodg.runs.collection import Batch
+from histodg.runs.finder import RunFinder
+from histodg.runs.record import RunRecord
+from histodg.runs.store import StoredRun
+from histodg.sweep.plan import Sweep, read_sweeps, saved_plans
+from histodg.workspace import Workspace
+
+METRICS_PLAN = "metrics/runs/plan.json"
+HEAD = "HEAD"
+
+
+def read_history(
+    finder: RunFinder, sweeps: Mapping[Path, Sweep], records: Sequence[RunRecord]
+) -> list[Batch]:
+    """Every batch, the latest first. Each of the records is in at least one."""
+    workspace = finder.workspace
+    batches = [_of_sweep(workspace, path, sweep) for path, sweep in sweeps.items()]
+    of_sweeps = {cell.experiment for sweep in sweeps.values() for cell in sweep.cells}
+    batches += _of_git_and_metrics(finder, of_sweeps)
+    batches.sort(key=lambda batch: -batch.time)
+    known = {key for batch in batches for key in batch.keys}
+    unplanned = _of_unplanned(workspace, (run for run in records if run.spec.key not in known))
+    return batches + sorted(unplanned, key=lambda batch: -batch.time)
+
+
+def backbone_paths(workspace: Workspace, settings: Settings) -> dict[str, str]:
+    """Map the shortened backbones of records to the paths that params.yaml and sweeps name."""
+    names = {settings.train.backbone}
+    for sweep in read_sweeps(saved_plans(workspace)):
+        names.add(sweep.settings.train.backbone)
+        names.update(str(cell.changes.get("train.backbone", "")) for cell in sweep.cells)
+    return {shortened(name): name for name in names if is_absolute(name)}
+
+
+def _of_sweep(workspace: Workspace, plan: Path, sweep: Sweep) -> Batch:
+    def report_changes() -> dict[str, object]:
+        snapshot = workspace.local / "snapshots" / sweep.snapshot / "params.yaml"
+        before = snapshot.read_text("utf-8") if snapshot.is_file() else ""
+        return _report_changes(workspace, sweep.params, before)
+
+    changed = dict.fromkeys(name for cell in sweep.cells for name in cell.changes)
+    return Batch(
+        plan.stat().st_mtime,
+        [cell.runs for cell in sweep.cells],
+        [name for name in changed if can_be_compared(name)],
+        report_changes,
+    )
+
+
+def _of_git_and_metrics(finder: RunFinder, of_sweeps: set[str]) -> Iterator[Batch]:
+    """The experiments that no local sweep accounts for, the last commit, and metrics/."""
+    workspace = finder.workspace
+    held: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
+    for key, sources in finder.experiments.sources.items():
+        for source in sources:
+            if source.experiment not in of_sweeps:
+                held[source.experiment, source.commit][source.name] = key
+    times = _commit_times(workspace.main) if held else {}
+
+    exported, in_metrics = finder.plan.runs, workspace.root / METRICS_PLAN
+    for (experiment, commit), runs in sorted(held.items()):
+        if experiment != HEAD:
+            changes = partial(_report_changes_of_experiment, finder, commit)
+            yield Batch(times.get(commit, 0), _by_method(runs), report_changes=changes)
+            continue
+        time = float(git(workspace.main, "log", "-1", "--format=%ct", "--", METRICS_PLAN) or 0)
+        if runs == exported:
+            # A checkout makes the file later than its runs, and so does committing it.
+            time, exported = min(time + 1, in_metrics.stat().st_mtime), {}
+        yield Batch(time, _by_method(runs))
+    if exported:
+        yield Batch(in_metrics.stat().st_mtime, _by_method(exported))
+
+
+def _commit_times(root: Path) -> dict[str, float]:
+    listed = git(root, "for-each-ref", "--format=%(objectname) %(committerdate:unix)", "refs/exps")
+    return {commit: float(time) for commit, time in map(str.split, listed.splitlines())}
+
+
+def _by_method(runs: Mapping[str, str]) -> list[dict[str, str]]:
+    cells: dict[str, dict[str, str]] = defaultdict(dict)
+    for name, key in runs.items():
+        cells[name.rpartition("/")[0]][name] = key
+    return list(cells.values())
+
+
+def _of_unplanned(workspace: Workspace, records: Iterable[RunRecord]) -> Iterator[Batch]:
+    """A later `dvc repro` replaces the plan of an earlier one, whose runs stay in the store."""
+    groups: dict[tuple[str, object], dict[str, str]] = defaultdict(dict)
+    for run in records:
+        spec = run.spec
+        shared = spec.model_dump_json(include={"dataset", "method", "protocol", "data", "code"})
+        # Older records lack the settings, so nothing tells which draws had the same ranges.
+        groups[shared, str([spec.roles, run.settings or spec.hparams])][spec.name] = spec.key
+    for runs in groups.values():
+        time = 0.0
+        with suppress(OSError):
+            time = max(StoredRun.of(workspace, k).record.stat().st_mtime for k in runs.values())
+        yield Batch(time, [runs])
+
+
+def _report_changes_of_experiment(finder: RunFinder, commit: str) -> dict[str, object]:
+    used, before = finder.experiments.read([f"{commit}:params.yaml", f"{commit}^:params.yaml"])
+    return _report_changes(finder.workspace, (used or b"").decode(), (before or b"").decode())
+
+
+def _report_changes(workspace: Workspace, used: str, before: str) -> dict[str, object]:
+    """The `report` settings that a batch changed, unless params.yaml was edited there since.
+
+    `used` is the text of the batch's settings, and `before` that of params.yaml at the time.
+    """
+    today = _report_section(workspace.params.read_text("utf-8"))
+    then = _report_section(before) if before else today
+    return {
+        f"report.{name}": value
+        for name, value in _report_section(used).items()
+        if value != then.get(name) and then.get(name) == today.get(name)
+    }
+
+
+def _report_section(params: str) -> dict[str, object]:
+    with suppress(UserError):
+        fields = parse_yaml(params)
+        if isinstance(fields, dict) and isinstance(section := fields.get("report"), dict):
+            return dict(section)
+    return {}
