@@ -165,7 +165,7 @@ def test_feature_files_are_evaluated_and_calibrated(bags, model_file, tmp_path):
     expected = score(np.array([s.label for s in own]), np.concatenate(scored), 1)
     (row,) = found.scores.itertuples()
     assert (row.domain, row.auroc, row.loss) == ("new site", expected.auroc, expected.loss)
-    assert found.predictions.query("overlap")["path"].tolist() == ["0.npy"]
+    assert found.predictions.dropna(subset="overlap")["path"].tolist() == ["0.npy"]
     calibrate(None, model_file, tmp_path / "new site.csv", out=tmp_path / "new")
     assert load_model(tmp_path / "new").card.calibration.patients is None
 
@@ -187,7 +187,7 @@ def test_a_model_of_slides_holds_its_encoder(workspace, tmp_path):
     with pytest.raises(UserError, match="Leave out --max-per-slide"):
         evaluate(None, model, tmp_path / "slides" / "manifest.csv", max_per_slide=2)
     found = evaluate(workspace, model, tmp_path / "slides" / "manifest.csv")
-    assert found.predictions["overlap"].all()
+    assert found.predictions["overlap"].notna().all()
     predicted = predict(None, model, tmp_path / "slides").table
     assert predicted["p_tumor"].tolist() == pytest.approx(found.predictions["p_tumor"].tolist())
     for domain, recorded in model.card.validation.items():

@@ -11,7 +11,7 @@ from histodg.errors import UserError, unknown
 from histodg.sources.bags.survey import find_bags, find_labelled_slides
 from histodg.sources.fingerprint import Source, Tiling, format_counts
 from histodg.sources.labels import EXCLUDE, IGNORE
-from histodg.sources.listing import left_out_file
+from histodg.sources.listing import left_out_file, write_left_out
 from histodg.sources.names import class_name
 from histodg.sources.options import AddOptions, flag
 from histodg.sources.paper.datasets import DATASETS, find_published
@@ -41,8 +41,10 @@ def add_dataset(
     check_name_is_free(workspace, name)
     found = _find(request, source)
     found.source.info.synthetic |= request.synthetic
-    found.source.skipped |= request.left_out
     register(workspace, found)
+    # Rows that are left out on purpose stay out of the fingerprint, as they change no shard.
+    found.source.skipped |= request.left_out
+    write_left_out(workspace, found.source)
     _keep_raw_data_out_of_git(request, source, found)
     return found.source
 

@@ -1,4 +1,4 @@
-"""Any usual image file as 8-bit RGB, and as a stored patch."""
+"""Reads any usual image file as 8-bit RGB, and as a stored patch."""
 
 import hashlib
 import io
@@ -63,7 +63,7 @@ def sha256(content: bytes) -> str:
 def open_image(
     content: bytes, most_pixels: int | None = None, bits: int | None = None
 ) -> Image.Image:
-    """The image, of which usually only the header is read so far.
+    """Open an image, which usually reads only its header.
 
     `bits` is how many are in use if it has 16. Without it, the file's own word or values decide.
     """
@@ -85,12 +85,12 @@ def open_image(
 
 
 def depth_of(image: Image.Image) -> Depth | None:
-    """What a 16-bit file shows of the bits in use."""
+    """Return what a 16-bit file shows of the bits in use, or None for any other image."""
     return image.info.get("depth")
 
 
 def corrections(image: Image.Image) -> list[str]:
-    """Names for what release 0.1.0 misread in an image that `open_image` gave."""
+    """List what release 0.1.0 misread in an image that `open_image` gave."""
     return list(image.info.get("corrections", ()))
 
 
@@ -108,7 +108,9 @@ def _from_samples(samples: Samples, bits: int | None) -> Image.Image:
     used = (bits or depth.bits_alone) if depth else 8
     image = samples.image(used)
     image.info["depth"] = depth
-    image.info["corrections"] = samples.corrections + ["unused-bits"] * bool(depth and used < 16)
+    image.info["corrections"] = list(samples.corrections)
+    if depth and used < 16:
+        image.info["corrections"].append("unused-bits")
     return image
 
 
@@ -129,7 +131,7 @@ def _header(content: bytes, most_pixels: int) -> Image.Image:
 
 
 def load(image: Image.Image) -> Image.Image:
-    """Decoded, and upright."""
+    """Decode an opened image, and turn it upright."""
     try:
         with warnings.catch_warnings(action="ignore"):
             image.load()
@@ -143,7 +145,7 @@ def load(image: Image.Image) -> Image.Image:
 
 
 def to_rgb(image: Image.Image) -> Image.Image:
-    """8-bit RGB, white where it was transparent."""
+    """Convert an image to 8-bit RGB, which is white where it was transparent."""
     image = load(image)
     if image.mode.startswith("I;16"):
         # The high byte, as Pillow takes of 16-bit colour. convert() would clip at 255.
@@ -159,7 +161,7 @@ def _turned(image: Image.Image) -> bool:
 
 
 def encode_png(image: Image.Image) -> bytes:
-    """Pixels alone, so that equal pixels give equal bytes."""
+    """Encode the pixels without metadata, so that equal pixels give equal bytes."""
     encoded = io.BytesIO()
     Image.frombytes("RGB", image.size, image.tobytes()).save(encoded, "PNG")
     return encoded.getvalue()
@@ -168,7 +170,7 @@ def encode_png(image: Image.Image) -> bytes:
 def as_patch(
     content: bytes, size: int, field: float | None = None, bits: int | None = None
 ) -> tuple[bytes, Extension]:
-    """The central `field` pixels (or the central square) at `size`, losslessly.
+    """Resize the central `field` pixels, or the central square, to `size`, and encode them.
 
     A file that needs no change keeps its own bytes.
     """
@@ -184,13 +186,13 @@ def as_patch(
 
 
 def require_storable(image: Image.Image, content: bytes) -> None:
-    """A file that may keep its own bytes must also satisfy the decoder that training uses."""
+    """Refuse a file that would keep its own bytes, but that training's decoder cannot read."""
     if _plain_extension(image):
         _decoded(decode, content)
 
 
 def _plain_extension(image: Image.Image) -> Extension | None:
-    """The extension of a file in which every decoder sees the same 8-bit RGB."""
+    """Return the file's extension if every decoder sees the same 8-bit RGB in it."""
     if image.mode != "RGB" or image.has_transparency_data or _turned(image):
         return None
     return _EXTENSIONS.get(image.format or "")

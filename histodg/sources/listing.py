@@ -46,6 +46,11 @@ def left_out_file(workspace: Workspace, name: str) -> Path:
 
 def write_fingerprint(workspace: Workspace, source: Source) -> None:
     """Writes the fingerprint for git, and keeps the names of what was left out on this machine."""
+    write_left_out(workspace, source)
+    source.without_names().write(workspace.source(source.info.name))
+
+
+def write_left_out(workspace: Workspace, source: Source) -> None:
     table = left_out_file(workspace, source.info.name)
     if source.skipped:
         text = io.StringIO()
@@ -55,7 +60,6 @@ def write_fingerprint(workspace: Workspace, source: Source) -> None:
         write_text(table, text.getvalue())
     else:
         table.unlink(missing_ok=True)
-    source.without_names().write(workspace.source(source.info.name))
 
 
 def origin(path: str) -> str:

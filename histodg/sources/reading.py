@@ -1,4 +1,4 @@
-"""A registered dataset's patches, for the packer."""
+"""Opens a registered dataset's raw files, for the packer."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -31,7 +31,7 @@ def read_source(workspace: Workspace, name: str) -> Source:
 
 
 def open_source(workspace: Workspace, name: str) -> Packable:
-    """Slides are cut now. Other raw files are read, and checked, as their patches are asked for."""
+    """Open a dataset for packing. Slides are cut now, and other files are read when asked for."""
     require_read_correctly(workspace, name)
     source = read_source(workspace, name)
     # An index of whole slides needs only what `add` recorded.

@@ -1,4 +1,4 @@
-"""Images that Pillow misreads: more than 8 bits a sample, or a page for each colour."""
+"""Decodes the images that Pillow misreads: more than 8 bits a sample, or a page for each colour."""
 
 import io
 import math
@@ -54,6 +54,8 @@ class Depth:
 
 @dataclass
 class Samples:
+    """An image's values as they are stored, and how to turn them into colours."""
+
     values: NDArray[Any]
     """Height × width × colours, and then alpha if there are 2 or 4."""
     stated_bits: int = 16
@@ -79,7 +81,7 @@ class Samples:
         return Depth(next(bits for bits in _USUAL_DEPTHS if needed <= bits), True, largest)
 
     def image(self, bits: int) -> Image.Image:
-        """Upright, with the highest 8 of the `bits` in use."""
+        """Make an upright image of the highest 8 of the `bits` in use."""
         colours, alpha = self.values[..., : self._colours], self.values[..., self._colours :]
         colours = np.minimum(colours >> (bits - 8), 255).astype(np.uint8)
         if self.inverted:
@@ -102,7 +104,7 @@ def png_samples(content: bytes) -> Samples:
 
 
 def tiff_samples(content: bytes, most_pixels: int) -> Samples | None:
-    """None for a TIFF that Pillow reads rightly, or refuses in its own words."""
+    """Decode a TIFF, unless Pillow reads it rightly or refuses it in its own words."""
     import tifffile
 
     try:
@@ -163,7 +165,7 @@ def _not_rgb(channels: int, names: str = "") -> str:
 
 
 def _colour_pages(tiff: Any) -> list[Any]:
-    """The red, green and blue pages of the first focal plane. None in a plain stack of planes."""
+    """Find the red, green and blue pages of the first focal plane. A plain stack has none."""
     series = tiff.series[0]
     sizes = dict(zip(series.axes[:-2], series.shape[:-2], strict=True))
     # Without OME's or ImageJ's description, three grey pages can only be taken as colours.
@@ -179,14 +181,15 @@ def _colour_pages(tiff: Any) -> list[Any]:
             break
     else:
         if sizes[axis] != 3:
-            raise Unusable(_not_rgb(sizes[axis], f" ({', '.join(names)})" * any(names)))
+            listed = f" ({', '.join(names)})" if any(names) else ""
+            raise Unusable(_not_rgb(sizes[axis], listed))
         order = [0, 1, 2]
     step = math.prod(series.shape[series.axes.index(axis) + 1 : -2])
     return [series.pages[channel * step] for channel in order]
 
 
 def _channels(tiff: Any, count: int) -> tuple[list[str], list[str]]:
-    """Each channel's name, and the first letter of the colour that it is shown in."""
+    """Read each channel's name, and the first letter of the colour that it is shown in."""
     names, colours = [], []
     for element in re.findall(r"<(?:\w+:)?Channel\s[^>]*>", tiff.pages.first.description)[:count]:
         fields = dict(re.findall(r'(\w+)="([^"]*)"', element))

@@ -1,4 +1,4 @@
-"""Cutting each slide once, into a folder that an interrupted job finds again."""
+"""Cuts each slide once, into a folder that an interrupted job finds again."""
 
 import hashlib
 import shutil
@@ -51,7 +51,7 @@ class Cut(Stored):
     tiles: list[Tile] = []
     sizes: list[int] = []
     sha256: dict[str, str] = {}
-    """Of each of its CUT_FILES."""
+    """The hash of each of the CUT_FILES."""
     account: Account = {}
     unreadable: int = 0
 
@@ -86,7 +86,7 @@ class SlideCutter:
         return cls(listing, tiling, local / "tiles" / name, local / "thumbnails" / name)
 
     def folder(self, entry: Entry) -> Path:
-        """Named by all that decides the slide's tiles."""
+        """Return the folder of a slide's tiles, which is named by all that decides them."""
         files = [entry.sha256, entry.annotation_sha256, entry.mpp]
         settings = [self.tiling.model_dump(), self.listing.source.info.size, entry.domain]
         return self.store / digest([Cut.model_fields["format"].default, files, settings])
@@ -105,7 +105,7 @@ class SlideCutter:
         return self.thumbnails / slug(entry.domain) / f"{stem}-{entry.sha256[:6]}.jpg"
 
     def shown(self, entry: Entry) -> CutSlide:
-        """A cut slide's account, with its thumbnail put where people look for it."""
+        """Return a cut slide's account, and put its thumbnail where people look for it."""
         folder, file = self.folder(entry), self.thumbnail(entry)
         cut = Cut.read(folder / "tiles.json")
         write_bytes(file, (folder / "thumbnail.jpg").read_bytes())
@@ -150,7 +150,7 @@ class SlideCutter:
                     yield Patch(file.read(size), "png", label, entry.group, place)
 
     def _remove_outdated(self, entries: list[Entry]) -> None:
-        """Cuts of an earlier format are never used. Any others may be another experiment's."""
+        """Delete the cuts of an earlier format. Any others may be another experiment's."""
         for folder in set(self.store.glob("[!.]*/")) - set(map(self.folder, entries)):
             with suppress(OSError, UserError):
                 if Cut.read(folder / "tiles.json").format < Cut().format:
@@ -256,7 +256,7 @@ def candidate_tiles(corners: dict[str, Corners], tiling: Tiling, seed: str) -> I
 
 
 def shuffled(corners: Corners, seed: str) -> Corners:
-    """By a hash, since NumPy does not promise the same permutation in every release."""
+    """Shuffle by a hash, since NumPy does not promise the same permutation in every release."""
     keys = [hashlib.sha256(f"{seed} {x} {y}".encode()).digest()[:8] for x, y in corners]
     return corners[np.argsort(np.frombuffer(b"".join(keys), ">u8"), kind="stable")]
 

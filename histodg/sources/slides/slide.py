@@ -46,13 +46,15 @@ class DamagedRegion(Unreadable):
 
 @dataclass(frozen=True)
 class Slide:
+    """What a slide's header says."""
+
     bounds: Box
     """The scanned region."""
     mpp: float | None
     plain: bool = False
     """An ordinary image, which OpenSlide does not open and Pillow reads whole."""
     size: tuple[int, int] | None = None
-    """Of the whole slide, which may be larger than the scanned region."""
+    """The size of the whole slide, which may be larger than the scanned region."""
     described: bool = False
     """Whether `mpp` is from an OME or ImageJ description."""
     has_profile: bool = False
@@ -67,7 +69,7 @@ class Slide:
 
 
 def describe_slide(path: Path) -> Slide:
-    """`path` is the slide's file or, for DICOM, any of its files or their folder."""
+    """Read a slide's header. For DICOM, `path` is any of its files or their folder."""
     if (series := series_of(path)) and series.unsupported:
         raise Unreadable(
             f"OpenSlide does not decode its compression, {series.unsupported[0]}; convert it to "
@@ -137,7 +139,7 @@ def _scale(stated: tuple[float, float] | None) -> float | None:
 def _from_nanometres(
     properties: Mapping[str, str], size: tuple[int, int], mpp: tuple[float, float]
 ) -> tuple[float, ...] | None:
-    """The offsets lead from the centre of the glass to the centre of the scan."""
+    """Find the transform to pixels. The offsets lead from the glass's centre to the scan's."""
     offsets = [properties.get(f"hamamatsu.{axis}OffsetFromSlideCentre", "") for axis in "XY"]
     if not all(offsets) or not all(mpp):
         return None
@@ -161,7 +163,7 @@ def needs_reader(path: Path) -> bool:
 
 
 def reader_class() -> Any:
-    """TIAToolbox takes ten seconds to import, so this happens only when there is a slide to cut."""
+    """Import TIAToolbox's reader. That takes ten seconds, so it waits for a slide to cut."""
     base: Any = import_tiatoolbox("wsicore.wsireader").OpenSlideWSIReader
 
     class Reader(base):  # type: ignore[misc]
@@ -174,7 +176,7 @@ def reader_class() -> Any:
 
 @contextmanager
 def open_pixels(path: Path, slide: Slide, icc: bool = False) -> Iterator[ReadRegion]:
-    """Transparent areas come out white. With `icc`, a slide's profile converts it to sRGB."""
+    """Open a slide's pixels. Transparent areas are white, and `icc` converts colours to sRGB."""
     if slide.plain:
         with _plain_image(path) as image:
             stored = image.info.get("icc_profile") if icc else None
@@ -226,7 +228,7 @@ def _to_srgb(profile: Any) -> Callable[[Image.Image], Image.Image]:
 
 
 def marking_damage(read: ReadRegion) -> ReadRegion:
-    """For an overview: a box that cannot be decoded is quartered, until the damage is small."""
+    """Wrap a reader for an overview: it quarters a damaged box, and paints the damage red."""
 
     def tolerant(box: Box, shrink: float) -> Image.Image:
         with suppress(DamagedRegion):
@@ -246,7 +248,7 @@ def marking_damage(read: ReadRegion) -> ReadRegion:
 
 
 def overview(read: ReadRegion, bounds: Box, longest: int) -> Image.Image:
-    """The scanned region, shrunk block by block: a slide may have no coarse level."""
+    """Shrink the scanned region block by block, since a slide may have no coarse level."""
     left, top, right, bottom = bounds
     shrink = max(right - left, bottom - top) / longest
     size = [max(1, round(extent / shrink)) for extent in (right - left, bottom - top)]

@@ -8,11 +8,11 @@ from histodg._util.progress import counted, say
 from histodg.dataset import DatasetInfo
 from histodg.errors import UserError
 from histodg.sources import limits, names
-from histodg.sources.checks import check_counts, check_groups, check_unreadable
+from histodg.sources.checks import check_counts, check_groups, check_slide_names, check_unreadable
 from histodg.sources.entry import Entry, bullets
 from histodg.sources.fingerprint import Source, Tiling, content_digest, count_groups, tabulate
 from histodg.sources.folders import root_of
-from histodg.sources.labels import EXCLUDE, IGNORE
+from histodg.sources.labels import EXCLUDE, IGNORE, OTHERS
 from histodg.sources.listing import origin
 from histodg.sources.request import Found, ReadRequest
 from histodg.sources.slides.accounts import format_accounts
@@ -33,6 +33,7 @@ def find_slides(
     names.unify_spelling(entries)
     names.assign_groups(entries, request.group_pattern)
     check_groups(entries, request.allowed)
+    check_slide_names(entries, request.allowed)
     if not tiling.outside and (bare := [entry.where for entry in entries if not entry.annotation]):
         raise UserError(
             f"{manifest} gives no annotation for {counted(len(bare), 'slide')}:{bullets(bare)}"
@@ -97,7 +98,7 @@ def open_slides(
     tiling: Tiling,
     slide_mpp: float | None,
 ) -> tuple[list[tuple[Entry, Seen]], list[tuple[Entry, str]]]:
-    """The slides that can be read, whose entries get their hashes and scales, and the others."""
+    """Open each slide, and note its hash and scale. Return those that opened, and the others."""
     results = look_at_all(partial(look, root_of(manifest), tiling, slide_mpp), entries)
     results = [
         UNKNOWN_DEPTH if isinstance(seen, Seen) and seen.slide.unknown_depth else seen
@@ -118,7 +119,7 @@ def open_slides(
 
 
 def _positive(classes: list[str], named: str | None) -> str | None:
-    """Only the files show how many classes there are, so a needless --positive is no error."""
+    """Choose the positive class. Only the files show the classes, so a needless one is no error."""
     if len(classes) > 2 and named and names.squashed(named) in map(names.squashed, classes):
         say(f"warning: --positive is not used: F1 is the average over the {len(classes)} classes.")
         return None
@@ -157,16 +158,15 @@ def _check_repeats(manifest: Path, pairs: list[tuple[Entry, Seen]]) -> None:
     first: dict[str, Entry] = {}
     repeats = [
         f"{entry.where} is the same as {other.where}"
-        + f" (one SeriesInstanceUID, {seen.slide.series})" * bool(seen.slide.series)
+        + (f" (one SeriesInstanceUID, {seen.slide.series})" if seen.slide.series else "")
         for entry, seen in pairs
         if (other := first.setdefault(seen.slide.series or entry.sha256, entry)) is not entry
     ]
     if repeats:
-        annotated = any(entry.annotation for entry, _ in pairs)
-        raise UserError(
-            f"{manifest} lists a slide more than once:{bullets(repeats)}Keep one row a slide"
-            f"{', with all its annotations in one file' * annotated}."
-        )
+        remedy = "Keep one row a slide"
+        if any(entry.annotation for entry, _ in pairs):
+            remedy += ", with all its annotations in one file"
+        raise UserError(f"{manifest} lists a slide more than once:{bullets(repeats)}{remedy}.")
 
 
 def _check_palettes(manifest: Path, pairs: list[tuple[Entry, Seen]]) -> None:
@@ -194,7 +194,7 @@ def _note_profiles(pairs: list[tuple[Entry, Seen]], tiling: Tiling) -> None:
 
 
 def _group_by_slide(entries: list[Entry]) -> None:
-    """Where the patient is not known, the slide is the group."""
+    """Make the slide the group, where the patient is not known."""
     stems = [PurePosixPath(origin(entry.path)).stem for entry in entries]
     uses = Counter(stems)
     for entry, stem in zip(entries, stems, strict=True):
@@ -205,21 +205,21 @@ def _map_names(pairs: list[tuple[Entry, Seen]], tiling: Tiling) -> dict[str, str
     values = {name for _, seen in pairs if seen.of_mask for name in seen.account}
     drawn = {name for _, seen in pairs if not seen.of_mask for name in seen.account}
     classes = resolve_names(values | drawn, tiling, values - drawn)
-    if absent := set(map(names.squashed, tiling.classes)) - set(map(names.squashed, classes)):
+    known = [*classes, OTHERS]
+    if absent := set(map(names.squashed, tiling.classes)) - set(map(names.squashed, known)):
         typed = [name for name in tiling.classes if names.squashed(name) in absent]
         say(f"warning: --map names {', '.join(typed)}, which no annotation file has.")
     return classes
 
 
 def _report_leftovers(pairs: list[tuple[Entry, Seen]], tiling: Tiling) -> None:
-    """All that was drawn and gives no class, so that nothing is dropped without a word."""
+    """Name all that was drawn and gives no class, so that nothing is dropped without a word."""
     unmapped = []
     for name in (name for name, target in tiling.classes.items() if target == UNMAPPED):
         having = [(entry, seen.account[name]) for entry, seen in pairs if name in seen.account]
         outlines = sum(tally.outlines for _, tally in having)
-        unmapped.append(
-            f"{name!r}{f' ({outlines:,})' * bool(outlines)}, as in {having[0][0].annotation}"
-        )
+        count = f" ({outlines:,})" if outlines else ""
+        unmapped.append(f"{name!r}{count}, as in {having[0][0].annotation}")
     if unmapped:
         say(
             f"warning: Unmapped annotation names, whose outlines give no tiles:{bullets(unmapped)}"
