@@ -13,7 +13,7 @@ from histodg.sources.entry import LISTED, Entry, bullets, indented
 from histodg.sources.fingerprint import Allowed, Counts
 from histodg.sources.labels import MOST_GRADES
 from histodg.sources.names import recognized_group, squashed
-from histodg.sources.request import AddRequest
+from histodg.sources.request import ReadRequest
 
 
 def refuse_unless(allowed: bool, problem: str, remedy: str) -> None:
@@ -129,15 +129,12 @@ def check_slide_names(entries: Sequence[Entry], allowed: Allowed) -> None:
         )
 
 
-def check_unreadable(request: AddRequest, source: str, problems: list[str], total: int) -> None:
+def check_unreadable(request: ReadRequest, source: str, problems: list[str], total: int) -> None:
     """Refuse files that cannot be read, unless the user chose to leave them out."""
     if not problems:
         return
     listed = bullets(problems)
-    if hasattr(request, "unreadable_list"):
-        report = request.unreadable_list
-    else:
-        report = request.workspace.local / "sources" / request.name / "unreadable.txt"
+    report = request.unreadable_list
     if report and len(problems) > LISTED:
         write_text(report, "\n".join(problems).encode(errors="replace").decode() + "\n")
         listed += f"All are listed in {report}.\n"

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field, replace
 from histodg._util.wording import listing
 from histodg.errors import UserError, unknown
 from histodg.sources.labels import is_missing
-from histodg.sources.table import HEADER_ROWS as HEADER_ROWS
 from histodg.sources.table import Rows, possible_headers
 
 # The names of each column, without case and punctuation. The first line that matches is used,
@@ -190,7 +189,7 @@ class Header:
         given = {**self.given, "domain": Template((), (name,))}
         return replace(self, given=given, missing=[r for r in self.missing if r != "domain"])
 
-    def roles(self, title: str = "") -> dict[str, Template]:
+    def roles(self) -> dict[str, Template]:
         return {role: Template(((at[0], ""),)) for role, at in self.matches.items()} | self.given
 
     def notes(self) -> list[str]:

@@ -60,7 +60,7 @@ class Choices:
 
     @property
     def labelled(self) -> bool:
-        return getattr(self.scoring, "labelled", True)
+        return self.scoring is None or self.scoring.labelled
 
 
 @dataclass(frozen=True)

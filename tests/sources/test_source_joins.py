@@ -4,7 +4,8 @@ import shlex
 
 import pandas as pd
 import pytest
-from source_helpers import write_table
+from feature_writers import features, write_stamp
+from source_helpers import add, refusal, write_table
 
 from histodg.errors import UserError
 from histodg.sources.manifest import Choices, read_manifest
@@ -175,3 +176,18 @@ def test_tables_are_joined_by_the_patient_before_a_column_named_group(tmp_path):
 
 def test_a_second_table_without_rows(slides, tmp_path):
     assert "no rows" in refused(slides, join=write_table(tmp_path / "c.csv", [], list(CLINICAL)))
+
+
+def test_add_joins_stamps_tables_and_lists_what_it_left_out(workspace, tmp_path):
+    for n in range(4):
+        write_stamp(tmp_path / f"s{n}.h5", features(n))
+    tidy = add("tidy", write_table(tmp_path / "m.csv", EXPECTED))
+    rows = [*zip(*SLIDES.values(), strict=True), ("P9", "s9.h5")]
+    slides = write_table(tmp_path / "s.csv", rows, list(SLIDES), delimiter=";")
+    assert "--join TABLE" in refusal("d", slides)
+    workbook(tmp_path / "c.xlsx", new=CLINICAL, old=CLINICAL | {"label": LABELS[::-1]})
+    options = "--join", "c.xlsx", "--join-sheet", "new", "--join-on", "PATIENT", "--skip-unmatched"
+    assert add("d", slides, *options).digest == tidy.digest
+    listed = pd.read_csv(workspace.local / "sources" / "d" / "left-out.csv")
+    assert len(listed) == 1 and listed.reason[0].endswith("has no row for PATIENT 'P9'")
+    assert "P9" not in workspace.source("d").read_text()

@@ -10,7 +10,7 @@ from typing import Literal
 from histodg._util.progress import counted
 from histodg.errors import UserError
 from histodg.sources.bags.feature_files import is_feature_file
-from histodg.sources.bags.namesakes import PROBED, tiffs_are_slides
+from histodg.sources.bags.namesakes import AS_SLIDES, PROBED, tiffs_are_slides
 from histodg.sources.bags.slide_names import is_slide_file, is_tiff
 from histodg.sources.entry import Entry, indented
 from histodg.sources.folders import is_image
@@ -47,7 +47,7 @@ def kind_of(table: Path, entries: list[Entry], tiled: bool) -> Kind:
     ]
     remedy = "Keep to one kind; --files can name the folder of that kind."
     if "labelled_slides" in present and any(is_tiff(e.path) for e in present.get("patches", ())):
-        remedy += " If the small TIFFs are slides too, give --tile 256."
+        remedy += f" If the small TIFFs are slides too, {AS_SLIDES}"
     raise UserError(f"{table} lists more than one kind of file:{indented(lines)}{remedy}")
 
 

@@ -14,6 +14,7 @@ from histodg.sources.bags.slide_names import is_slide_file, is_tiff, without_suf
 from histodg.sources.folders import is_image
 
 PROBED = 20
+AS_SLIDES = "give any option for slides, such as --min-tissue 0.5."
 
 _PICTURES = re.compile(r"(^|/)(masks|stitches|thumbnails|contours|visualization)/[^/]+$")
 _COORDINATES = re.compile(r"(^|/)patches/[^/]+\.h5$")
@@ -57,7 +58,7 @@ def tiffs_are_slides(root: Path, tiffs: Sequence[str]) -> bool:
     if True in kinds and False in kinds:
         raise UserError(
             f"In {root}, {kinds[True]} is a whole slide, and {kinds[False]} has the size of a "
-            "patch. Keep to one kind or, if all these TIFFs are slides, give --tile 256."
+            f"patch. Keep to one kind or, if all these TIFFs are slides, {AS_SLIDES}"
         )
     return True in kinds
 
