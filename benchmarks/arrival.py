@@ -35,9 +35,9 @@ from histodg.shards.bags import BagReader
 from histodg.shards.index import Location, read_index
 from histodg.shards.pack import pack_dataset
 from histodg.shards.reader import Rows, open_reader
+from histodg.shards.splits import split_domain
 from histodg.sources.simulator import Simulator
 from histodg.training.runner import Runner
-from histodg.training.splits import split_domain
 from histodg.workspace import Workspace
 from histodg.workspace.scaffold import create_workspace
 

@@ -1,6 +1,7 @@
 """`histodg.Study`, and the examples of docs/guides/python.md."""
 
 import html
+import importlib.metadata
 import re
 import subprocess
 import sys
@@ -9,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import webdataset
-from small import REPOSITORY
+from small import REPOSITORY, use_tiny
 from test_tutorial import write_patches
 from torch.utils.data import DataLoader
 
@@ -24,6 +25,19 @@ def test_importing_histodg_and_naming_a_study_loads_nothing_heavy():
     script = "import sys, histodg; histodg.Study; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert not {"torch", "numpy", "pandas", "pydantic", "dvc"} & set(loaded)
+
+
+def test_every_name_at_the_root_can_be_imported():
+    assert all(getattr(histodg, name).__name__ == name for name in histodg.__all__)
+    assert histodg.__version__ == importlib.metadata.version("histodg")
+
+
+def test_a_dataset_is_named_once(tmp_path):
+    study = histodg.Study.create(tmp_path / "study")
+    with pytest.raises(histodg.UserError, match="Did you mean 'demo'"):
+        study.fit("ERM", dataset="dmo")
+    with pytest.raises(histodg.UserError, match="named twice"):
+        study.fit("ERM", dataset="demo", settings={"dataset": "demo_small"})
 
 
 def test_every_command_is_a_method():
@@ -114,7 +128,10 @@ def test_the_examples_run_from_outside_the_workspace(tmp_path, monkeypatch):
         (tmp_path / "patches" / domain).rename(tmp_path / "patches" / name)
     monkeypatch.chdir(tmp_path)
     text, names = (REPOSITORY / "docs" / "guides" / "python.md").read_text("utf-8"), {}
+    names["use_tiny"] = use_tiny
     for example in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+        # The default backbone would be a download.
+        example = example.replace("study.add(", "use_tiny(study.workspace.root)\nstudy.add(")
         exec(example.replace("size=96", "size=16"), names)
 
     study, report = names["study"], names["report"]
@@ -122,5 +139,6 @@ def test_the_examples_run_from_outside_the_workspace(tmp_path, monkeypatch):
     assert "chance" in report.verdict and "<table" in html.unescape(report._repr_html_())
     assert names["images"].shape[1:] == (3, 16, 16)
     assert [cell.recorded for cell in study.status().cells] == [True, True]
+    assert list(names["evaluation"].scores.domain) == ["graz", "leeds", "site_c"]
     scored = study.predict(histodg.load_model("model.safetensors"), "new_patches").table
     assert len(scored) == 40 and scored.p_tumor.between(0, 1).all()

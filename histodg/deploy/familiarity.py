@@ -158,6 +158,3 @@ def _log_distances(fitted: Mapping[str, Tensor], rows: Tensor) -> Tensor:
     along = offsets @ fitted["axes"].double().mT
     squares = (offsets.square().sum(2) - along.square().sum(2)) / fitted["rests"]
     return squares.clamp_min(1e-6).log()
-
-
-Familiar = ShiftDetector

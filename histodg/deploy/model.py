@@ -91,7 +91,6 @@ class Model:
         self.device = usable_device()
         weights = dict(weights)
         self.detector = ShiftDetector(_take(weights, DETECTOR_PREFIX))
-        self.seen: dict[str, Tensor] = {}
         self.classifier = Classifier(card, weights).to(self.device)
         self.normalizer: Normalizer | None = None
         if card.method.normalizer and reference is not None:
