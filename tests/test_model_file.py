@@ -209,7 +209,7 @@ def test_a_synthetic_or_untrained_model_says_so(model, images, tmp_path, capsys)
     load_model(tmp_path / "model")
     (tmp_path / "in").mkdir()
     PIL.Image.fromarray(images[0]).save(tmp_path / "in" / "a.png")
-    scored = histodg.Study(model.workspace.root).predict(model, tmp_path / "in")
+    scored = histodg.Study(model.workspace.root).predict(model, tmp_path / "in", resize=True)
     for text in (capsys.readouterr().err, str(scored), header_of(tmp_path / "model")):
         assert "synthetic data" in text and "was untrained" in text
 

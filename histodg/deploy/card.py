@@ -18,7 +18,7 @@ from histodg.algorithms import ALGORITHMS
 from histodg.config import Metric
 from histodg.dataset import encoder_name, same_scale
 from histodg.deploy.familiarity import Limit
-from histodg.deploy.local.calibration_record import Calibration as Calibration
+from histodg.deploy.local.calibration_record import Calibration
 from histodg.errors import UserError
 from histodg.planning.methods import Method
 from histodg.runs.measures import MEASURES, mean_defined

@@ -23,7 +23,6 @@ from histodg._util.progress import Advance, say
 from histodg._util.registry import Registry
 from histodg.algorithms import ALGORITHMS
 from histodg.deploy.card import CARD_KEY, FORMAT, is_model, read_card, require_scale
-from histodg.deploy.card import NOTICE as NOTICE
 from histodg.deploy.card import ModelCard as ModelCard
 from histodg.deploy.familiarity import Descriptions, Distances, Judgement, ShiftDetector, appearance
 from histodg.deploy.networks import Classifier
@@ -186,9 +185,6 @@ class Model:
         """Tells whether one slide is unlike the training data, if the model has that check."""
         limit = self.card.limit
         return limit.judge([distances]) if limit and distances is not None else None
-
-    def order_for(self, count: int) -> NDArray[np.int64]:
-        return np.arange(count)
 
     def field_of_view(self, mpp: float, patch_mpp: float | None = None) -> float:
         """Returns how many pixels of an input at `mpp` µm/px span one training patch.
