@@ -289,8 +289,8 @@ class Study:
         """Write a model as an ONNX file, or as a folder for WSInfer and QuPath.
 
         The export holds the standardization, merged LoRA weights, every member of an ensemble and a
-        calibrated temperature. Nothing is written unless it is within 1e-4 of `predict`. ONNX
-        weights of over 1.8 GB go in a `.data` file, which must stay beside the model.
+        calibrated temperature and threshold. Nothing is written unless it is within 1e-4 of
+        `predict`. ONNX weights of over 1.8 GB go in a `.data` file, which must stay beside it.
         """
         from histodg.deploy.export.command import export
 

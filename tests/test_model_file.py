@@ -268,3 +268,9 @@ print(*sys.modules)
 """
     loaded = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True)
     assert not {"histodg.training", "histodg.sweep"} & set(loaded.split())
+
+
+def test_fit_prints_the_values_that_it_chose_and_not_those_that_were_set(packed, capsys):
+    fit("Robust", settings_with(train={"steps": 2}, sweep={"draws": None}), packed)
+    (line,) = [line for line in capsys.readouterr().err.splitlines() if "Defaults for" in line]
+    assert "sweep.draws=1" in line and "train.steps" not in line
