@@ -146,7 +146,7 @@ def test_bad_images_are_named_by_row_and_changes_are_noticed(workspace, tmp_path
     message = refusal("mine", hub)
     assert "row 2, data/train-00000-of-00001.parquet/1.png: no image" in message
     assert "2.png: damaged (it is cut off)" in message
-    assert len(add("mine", hub, "--skip-unreadable").skipped) == 2
+    assert add("mine", hub, "--skip-unreadable").left_out == 2
     assert len(pack("mine").patches) == 8
     write_hub(hub, lambda n: png(n + (n == 7)))
     with pytest.raises(UserError, match=r"test-00000-of-00001\.parquet has changed in row 2"):
@@ -228,3 +228,84 @@ def test_one_large_row_group_is_read_in_pieces(tmp_path):
     held = [pa.total_allocated_bytes() for _ in parquet.images(file, "image", range(1, 2001))]
     held += [pa.total_allocated_bytes() for _ in parquet.rows(file)]
     assert len(held) == 4001 and max(held) - before < file.stat().st_size / 4
+
+
+def write_members(path, members):
+    with tarfile.open(path, "w") as archive:
+        for name, content in members:
+            member = tarfile.TarInfo(name)
+            member.size = len(content)
+            archive.addfile(member, io.BytesIO(content))
+    return path
+
+
+def described(key, image="png"):
+    """Each sample's image and JSON, under the key that `key` makes of its number."""
+    for number, domain, label, group in SAMPLES:
+        about = {"site": domain, "label": CLASSES[label], "patient": group}
+        yield f"{key(number)}.{image}", png(number)
+        yield f"{key(number)}.json", json.dumps(about).encode()
+
+
+@pytest.mark.slow
+def test_keys_with_dots_and_extensions_of_two_parts(tidy, tmp_path):
+    dotted = list(described(lambda number: f"case{number // 5}.svs_{number % 5}_0"))
+    for members in (dotted, described(str, "input.png")):
+        add("mine", write_members(tmp_path / "a.tar", members))
+        assert shard_hashes("mine") == tidy
+    assert "first dot" in refusal("other", write_members(tmp_path / "a.tar", dotted[1:]))
+
+
+def test_a_tar_whose_samples_lie_apart_is_refused(workspace, tmp_path):
+    members = list(described(str))
+    tar = write_members(tmp_path / "a.tar", members[::2] + members[1::2])
+    assert "tar --sort=name" in refusal("mine", tar)
+
+
+def test_a_label_with_an_extension_of_two_parts_is_offered(workspace, tmp_path):
+    members = [("0.input.png", png(0)), ("0.output.cls", b"1")]
+    assert "output.cls" in refusal("mine", write_members(tmp_path / "a.tar", members))
+
+
+def test_parquet_that_only_names_its_images_is_a_manifest(workspace, tmp_path):
+    for number, *_ in SAMPLES:
+        save(tmp_path / f"{number}.png", stained(number))
+    kind = pa.struct([("bytes", pa.binary()), ("path", pa.string())])
+    columns = {
+        "image": pa.array([{"path": f"{number}.png"} for number, *_ in SAMPLES], kind),
+        "site": [domain for _, domain, *_ in SAMPLES],
+        "label": [label for _, _, label, _ in SAMPLES],
+    }
+    source = add("mine", write_parquet(tmp_path / "a.parquet", columns, CLASSES))
+    assert source.counts == {"test": {"normal": 2, "tumor": 2}, "train": {"normal": 3, "tumor": 3}}
+
+
+def write_arrays(path, first=0, **arrays):
+    path.parent.mkdir(exist_ok=True)
+    with h5py.File(path, "w") as file:
+        file["imgs"] = np.stack([stained(first + number) for number in range(4)])
+        file.update(arrays)
+    return path
+
+
+@pytest.mark.parametrize(
+    "arrays",
+    [
+        {"y": [0, 1, 1, 1]},
+        {"x": [0, 256, 0, 256], "y": [0, 0, 256, 256], "label": [0, 1, 1, 1]},
+        {"labels": np.eye(2)[[0, 1, 1, 1]]},
+    ],
+)
+def test_hdf5_labels_and_file_names_with_dots(workspace, tmp_path, arrays):
+    for number in range(2):
+        write_arrays(tmp_path / "h5" / f"H20.{number}.h5", 4 * number, **arrays)
+    source = add("mine", tmp_path / "h5", "--column", "domain=__file__")
+    assert source.counts == {f"H20.{number}": {"0": 1, "1": 3} for number in range(2)}
+
+
+def test_hdf5_with_two_possible_labels_or_with_groups_is_refused(workspace, tmp_path):
+    file = write_arrays(tmp_path / "a.h5", y=[0, 0, 1, 1], label=[0, 1, 1, 1])
+    assert "--column label=y or --column label=label" in refusal("mine", file)
+    with h5py.File(file, "w") as arrays:
+        arrays["north/imgs"] = np.stack([stained(0)])
+    assert "inside the groups north" in refusal("mine", file)

@@ -14,7 +14,7 @@ from histodg.errors import UserError
 from histodg.sources import names
 from histodg.sources.bags.feature_files import load_bag, prepare_readers
 from histodg.sources.bags.slide_names import group_by_slide, name_slides, without_suffix
-from histodg.sources.checks import check_counts, check_groups, check_unreadable
+from histodg.sources.checks import check_counts, check_groups, check_slide_names, check_unreadable
 from histodg.sources.copies import conflicting_copies
 from histodg.sources.entry import Entry, bullets
 from histodg.sources.fingerprint import Source, content_digest, count_groups, tabulate
@@ -87,6 +87,7 @@ def _checked_table(request: ReadRequest, entries: list[Entry]) -> list[Entry]:
     """What needs no file is checked first, so that the user does not wait to be refused."""
     entries = tidied(request, entries)
     check_groups(entries, request.allowed)
+    check_slide_names(entries, request.allowed)
     request.positive_among(_checked_classes(request, entries))
     return entries
 

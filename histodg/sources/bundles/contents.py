@@ -20,6 +20,11 @@ def format_by_name(name: str) -> str | None:
     return next((f for f, suffix in _SUFFIXES.items() if re.search(suffix, name.lower())), None)
 
 
+def without_format(name: str) -> str:
+    """Returns a bundle's name without its suffix. Other dots stay, as in H20.1040.h5."""
+    return re.sub("|".join(_SUFFIXES.values()), "", name, flags=re.IGNORECASE)
+
+
 def format_of(path: Path) -> str | None:
     """A cache may keep a file under its hash, without a suffix."""
     if found := format_by_name(path.name):

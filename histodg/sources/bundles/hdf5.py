@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import h5py
+import numpy as np
 
 from histodg.errors import UserError
 from histodg.sources import limits
@@ -17,6 +18,8 @@ from histodg.sources.bags.containers import COORDS, FEATURES
 from histodg.sources.table import Rows, readings, typed_cell
 
 BYTES_AT_ONCE = 16 * limits.MIB
+MOST_CLASSES = 100
+"""A wider array is not read to see whether it holds one-hot labels."""
 
 _NAME = re.compile(r"(.*?)(_x)?\.(h5|hdf5)(\.gz)?", re.IGNORECASE)
 
@@ -77,11 +80,22 @@ def image_columns(path: Path) -> list[str]:
         if names := [name for name, array in arrays.items() if _is_image(array)]:
             return names
         held = ", ".join(f"{name} {a.shape} {a.dtype}" for name, a in arrays.items()) or "no array"
+    if groups := _groups(path):
+        raise UserError(
+            f"{path} keeps its arrays inside the groups {', '.join(groups[:8])}, and only those at "
+            "the top of a file are read. Save each group as a file, and give their folder."
+        )
     raise UserError(
         f"{path} has no array of 8-bit RGB patches, N × height × width × 3. It holds {held}. Of "
         "PatchCamelyon, give the folder or a file that ends in _x.h5. "
         "Of slides' features, give the table of labels, and their folder with --files."
     )
+
+
+def _groups(path: Path) -> list[str]:
+    with h5py.File(path, "r", locking=False) as file:
+        own = [name for name in file if isinstance(file.get(name, getlink=True), h5py.HardLink)]
+        return [name for name in own if isinstance(file[name], h5py.Group)]
 
 
 def rows(unpack_into: Path, path: Path) -> Rows:
@@ -116,7 +130,19 @@ def _lists(path: Path) -> list[tuple[str, list[str]]]:
         flat = {n: a for n, a in arrays.items() if a.size == len(a) and a.dtype.kind in "biufSO"}
         for array in flat.values():
             _require_small(path, array)
-        return [(n, list(map(typed_cell, a[()].ravel().tolist()))) for n, a in flat.items()]
+        lists = {name: array[()].ravel() for name, array in flat.items()}
+        for name, array in arrays.items():
+            if _is_one_hot(path, array):
+                lists[name] = array[()].argmax(axis=1)
+        return [(name, list(map(typed_cell, values.tolist()))) for name, values in lists.items()]
+
+
+def _is_one_hot(path: Path, array: Any) -> bool:
+    if array.ndim != 2 or array.dtype.kind not in "biuf" or not 1 < array.shape[1] <= MOST_CLASSES:
+        return False
+    _require_small(path, array)
+    values = array[()]
+    return bool(np.isin(values, (0, 1)).all() and (values.sum(axis=1) == 1).all())
 
 
 def _table(path: Path) -> list[tuple[str, list[str]]]:

@@ -10,8 +10,8 @@ from pathlib import Path
 from histodg._util.progress import counted, progress, say
 from histodg.errors import UserError
 from histodg.sources.bags.feature_files import is_feature_file
-from histodg.sources.bundles.contents import format_by_name, format_of, reader_of
-from histodg.sources.columns import Header
+from histodg.sources.bundles.contents import format_by_name, format_of, reader_of, without_format
+from histodg.sources.columns import Header, as_header, column_option
 from histodg.sources.entry import Entry
 from histodg.sources.images import Unreadable, require_file
 from histodg.sources.labels import LabelMap
@@ -46,7 +46,7 @@ def read_bundles(
     unpack_into: Path, root: Path, paths: Sequence[str], choices: Choices
 ) -> list[Entry]:
     """An entry a patch, with the bundle as its path. No image is decoded."""
-    labels, entries, first = LabelMap(choices.map), [], None
+    labels, entries, first = LabelMap(choices.map, choices.left_out), [], None
     with progress("Reading tables", len(paths)) as advance:
         for path in paths:
             header, found = _read_bundle(unpack_into, root, path, choices, labels)
@@ -90,7 +90,7 @@ def _read_bundle(
         )
     column = _image_column(file, reader.image_columns(stored), choices.columns.get("path"))
     derived = {
-        "__file__": file.name.partition(".")[0],
+        "__file__": without_format(file.name),
         "__folder__": file.absolute().parent.name,
         "__split__": next(filter(None, map(split_name, re.split(r"[\W_]", path)[::-1])), ""),
     }
@@ -100,7 +100,7 @@ def _read_bundle(
             yield number, [*cells, *(derived.values() if number else derived)]
 
     named = {"path": column}
-    if format_of(file) == "hdf5" and "y" in next(rows())[1]:
+    if format_of(file) == "hdf5" and _y_is_the_label(file, next(rows())[1], column, choices):
         named["label"] = "y"
     header, _ = choose_header(
         str(file), [rows], replace(choices, columns=named | {**choices.columns})
@@ -110,8 +110,23 @@ def _read_bundle(
     for entry in entries:
         # Of a name such as /home/author/data/slide/1.png, only the end says anything.
         name = "/".join(entry.path.replace("\\", "/").split("/")[-2:])
-        entry.path, entry.column, entry.member = place, column, name * (name != str(entry.row))
+        entry.path, entry.column = place, column
+        entry.member = "" if name == str(entry.row) else name
     return header, entries
+
+
+def _y_is_the_label(file: Path, columns: list[str], images: str, choices: Choices) -> bool:
+    """Beside images, `y` usually holds the labels. Beside another `x`, it is a coordinate."""
+    is_coordinate = any(name.lower() == "x" and name != images for name in columns)
+    if "y" not in columns or is_coordinate or "label" in choices.columns:
+        return False
+    if others := as_header(0, columns, {}, of_slides=False).matches.get("label"):
+        other = columns[others[0]]
+        raise UserError(
+            f"{file}: the label could be in y or in {other}. Choose with "
+            f"{column_option('label', 'y')} or {column_option('label', other)}."
+        )
+    return True
 
 
 def _image_column(file: Path, columns: list[str], named: str | None) -> str:
@@ -123,6 +138,6 @@ def _image_column(file: Path, columns: list[str], named: str | None) -> str:
     if named in columns or (named is None and len(columns) == 1):
         return named or columns[0]
     raise UserError(
-        f"{file} has images in {' and '.join(columns)}. Name the patches' column, as in --column "
-        f"path={columns[0]}."
+        f"{file} has images in {' and '.join(columns)}. Name the patches' column, as in "
+        f"{column_option('path', columns[0])}."
     )

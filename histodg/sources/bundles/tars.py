@@ -1,6 +1,6 @@
 """WebDataset tars: files in a row that share a key are one sample."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing
 from itertools import chain, groupby, islice
 from pathlib import Path
@@ -86,9 +86,22 @@ def image_columns(path: Path) -> list[str]:
     """Returns "image", or each image's extension if a sample has several."""
     found = []
     for _, _, files in islice(_samples(path), SAMPLES_PROBED):
-        found.append([extension for _, member, extension in files if is_image(member.name)])
+        members = {member.name: extension for _, member, extension in files}
+        _require_one_sample(path, members)
+        found.append([extension for name, extension in members.items() if is_image(name)])
     most = max(found, key=len, default=[])
     return most if len(most) > 1 else ["image"] * len(most)
+
+
+def _require_one_sample(path: Path, names: Collection[str]) -> None:
+    """Refuses files of one key among which several images have descriptions of their own."""
+    described = {_stem(name) for name in names if _is_description(name)}
+    images = [name for name in names if is_image(name) and _stem(name) in described]
+    if len(images) > 1:
+        raise UserError(
+            f"{path}: {images[0]} and {images[1]} would be one sample, since WebDataset ends a key "
+            "at its first dot. Write the tar without dots in the keys."
+        )
 
 
 def _is_in(column: str, member: TarInfo, extension: str) -> bool:
@@ -110,19 +123,13 @@ def _records(path: Path, names: list[str]) -> Iterator[tuple[int, dict[str, str]
     keys = set()
     for number, key, files in _samples(path):
         record, found = {"__key__": key}, dict[str, str]()
-        pictured, described = set(), set()
+        members = []
         for tar, member, extension in files:
             found |= {name: member.name for name in names if _is_in(name, member, extension)}
-            if is_image(member.name):
-                pictured.add(_stem(member.name))
-            elif _is_description(member.name):
-                described.add(_stem(member.name))
+            members.append(member.name)
+            if _is_description(member.name):
                 record |= _cells(path, tar, member, extension)
-        if len(pictured & described) > 1:
-            raise UserError(
-                f"{path}: {' and '.join(sorted(pictured & described)[:2])} are one sample, since "
-                "WebDataset ends a name at its first dot. Write the tar without dots in the keys."
-            )
+        _require_one_sample(path, members)
         if key in keys:
             raise UserError(
                 f"{path}: the files of {key} do not lie next to each other, as those of a "
