@@ -13,7 +13,7 @@ from histodg.analysis.domainbed import read_domainbed
 from histodg.analysis.filters import narrow, without_repeats
 from histodg.analysis.latest import Latest, agreeing_with, latest_by_dataset
 from histodg.analysis.results import Results
-from histodg.config import ReportSettings, Settings, load_settings, parse_settings
+from histodg.config import ReportSettings, Settings, load_settings
 from histodg.errors import UserError, unknown
 from histodg.migrations.weights import complete_components
 from histodg.planning.recorded_settings import settings_by_name
@@ -34,7 +34,8 @@ class Selection:
     """The runs of a report, and how they are to be judged."""
 
     gathered: Gathered
-    report: ReportSettings
+    settings: Settings
+    """Those of params.yaml for the leading dataset, with the latest sweep's `report`."""
     compared: list[str]
     notices: list[str] = field(default_factory=list)
 
@@ -59,7 +60,7 @@ def domainbed_report(folder: str | Path, **options: Unpack[ReportOptions]) -> Re
         )
     settings = Settings(report=ReportSettings(select_by="own", part="in"))
     gathered = narrow(read_domainbed(Path(folder)), *_filters(options))
-    selection = Selection(gathered, settings.report, _names(options.get("compare")))
+    selection = Selection(gathered, settings, _names(options.get("compare")))
     return _report(None, settings, selection, options)
 
 
@@ -107,22 +108,24 @@ def select_runs(
     wanted = matching(settings, workspace, gathered, compared) if current else None
     gathered = narrow(gathered, *_filters(options), wanted)
     if not (latest := latest_by_dataset(gathered)):
-        return Selection(gathered, settings.report, compared)
+        return Selection(gathered, settings, compared)
 
-    def report_settings(dataset: str) -> ReportSettings:
+    def settings_for(dataset: str) -> Settings:
         changes = {} if current else latest[dataset].batch.report_changes()
-        return settings.changed({"dataset": dataset, **changes}).report
+        return settings.changed({"dataset": dataset, **changes})
 
     first = next(iter(latest))
-    report = report_settings(first)
+    leading = settings_for(first)
     if options.get("mix"):
-        return Selection(gathered, report, compared, notices)
+        return Selection(gathered, leading, compared, notices)
     if not (options.get("datasets") or current):
         apart = [
             name
             for name, found in latest.items()
             if found.batch is not latest[first].batch
-            and not (_may_join(found, latest[first]) and report_settings(name) == report)
+            and not (
+                _may_join(found, latest[first]) and settings_for(name).report == leading.report
+            )
         ]
         if apart:
             notices.append(f"{listing(apart, 6)} also has runs: `-d {apart[0]}` reports on them.")
@@ -130,7 +133,7 @@ def select_runs(
             gathered = narrow(gathered, list(latest))
     compared = _names([*compared, *(name for found in latest.values() for name in found.varied)])
     gathered, left_out = agreeing_with(gathered, latest, compared)
-    return Selection(gathered, report, compared, notices + left_out)
+    return Selection(gathered, leading, compared, notices + left_out)
 
 
 def _has_finished_runs(gathered: Gathered) -> bool:
@@ -148,10 +151,8 @@ def _report(
     workspace: Workspace | None, settings: Settings, selection: Selection, options: ReportOptions
 ) -> Report:
     given = {n: v for n, v in options.items() if n in ReportSettings.model_fields and v is not None}
-    given = {n: SYNONYMS.get((n, str(v)), v) for n, v in given.items()}
-    # A null would be resolved anew, and not for these runs' dataset.
-    fields = selection.report.model_dump(exclude_none=True) | given
-    chosen = parse_settings({"report": fields}, "The options").report
+    changes = {f"report.{n}": SYNONYMS.get((n, str(v)), v) for n, v in given.items()}
+    chosen = selection.settings.changed(changes).report
     compared = selection.compared
     try:
         gathered, notices = for_comparing(without_repeats(selection.gathered), compared)
@@ -165,7 +166,7 @@ def _report(
         Results(gathered, chosen, imported=workspace is None, compared=compared, cache=cache),
         options.get("baseline"),
         selection.notices + notices,
-        usual=settings_by_name(settings),
+        usual=settings_by_name(selection.settings),
         workspace=workspace,
         fit_command=partial(_fit_command, workspace, settings) if workspace else None,
     )
