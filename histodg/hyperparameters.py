@@ -104,7 +104,7 @@ class Hyperparameter:
         self.default, self.search, self.least, self.most = default, search, least, most
 
     def scaled(self, factor: float) -> "Hyperparameter":
-        """With the default, every draw and the bounds multiplied by `factor`."""
+        """Return a copy whose default, draws and bounds are multiplied by `factor`."""
         default = rounded(float(self.default) * factor)
         return Hyperparameter(
             int(default) if type(self.default) is int else default,
@@ -116,7 +116,7 @@ class Hyperparameter:
         )
 
     def checked(self, name: str, value: Value) -> Value:
-        """A value that the user gave, as this parameter's type."""
+        """Return a value that the user gave as this parameter's type, or refuse it."""
         kind = type(self.default)
         if kind in (bool, str):
             if type(value) is kind:

@@ -8,11 +8,14 @@ from histodg.config import ShardSettings
 from histodg.errors import UserError
 from histodg.shards.current import current_index, require_current, resharding_warning, why_stale
 from histodg.sources.add import add_dataset
+from histodg.workspace.upgrade import upgrade_workspace
 
 
 @pytest.fixture
 def study(tmp_path):
-    return released_workspace(tmp_path)
+    workspace = released_workspace(tmp_path)
+    upgrade_workspace(workspace)
+    return workspace
 
 
 def test_released_shards_are_current(study):

@@ -105,8 +105,13 @@ def test_every_searched_range_varies(packed, frozen):
         assert varying == {key for key, parameter in space.items() if parameter.search}, name
 
 
-def test_a_warm_up_longer_than_the_run_is_warned_of(packed, capsys):
-    check_settings(settings_with(algorithms=["ERM", "Fishr"]), packed)
+def test_a_default_warm_up_ends_within_the_run_and_a_set_one_is_warned_of(packed, capsys):
+    def warm_up(steps):
+        settings = settings_with(algorithms=["Fishr"], train={"steps": steps})
+        return plan_runs(settings, packed)[0].hparams["warmup_steps"]
+
+    assert [warm_up(steps) for steps in (5000, 2000, 1500, 150)] == [1500, 1500, 450, 45]
+    check_settings(settings_with(algorithms=["Fishr"], hparams={"warmup_steps": 9}), packed)
     assert "Fishr never leaves its warm-up" in capsys.readouterr().err
 
 

@@ -6,8 +6,7 @@ from docs.generate.text import own_doc, table
 from histodg.algorithms import ALGORITHMS
 from histodg.hyperparameters import SHARED, Space
 from histodg.models import ENCODERS, LORA_SPACE
-from histodg.planning.bag_space import BAG_SPACE
-from histodg.planning.frozen_space import PAPER_STEPS, RATE_FACTOR
+from histodg.planning.frozen_space import BAG_SPACE, PAPER_STEPS, RATE_FACTOR
 from histodg.planning.parts import LORA, PARTS
 from histodg.planning.robust import ROBUST, ROBUST_PARTS, ROBUST_SETTINGS, ROBUST_SPACE
 from histodg.stain import STAINS, Normalizer

@@ -19,7 +19,7 @@ _INVALID = (YAMLError, ValueError, TypeError)
 
 
 def parse_yaml(text: str | bytes) -> Any:
-    """YAML 1.2, in which the `1e-5` that `dvc exp run -S` writes is a number."""
+    """Parse YAML 1.2, in which the `1e-5` that `dvc exp run -S` writes is a number."""
     return YAML(typ="safe", pure=True).load(text)
 
 
@@ -31,7 +31,7 @@ def read_yaml(path: Path) -> Any:
 
 
 def _invisible_cause(path: Path) -> str | None:
-    """What pasting leaves behind. DVC reads the file too, so it must be mended and not excused."""
+    """Name what pasting left behind. DVC reads the file too, so the user must mend it."""
     for number, line in enumerate(path.read_bytes().decode(errors="replace").splitlines(), 1):
         setting = line.partition("#")[0]
         if "\t" in setting or "\xa0" in setting:
@@ -43,7 +43,7 @@ def _invisible_cause(path: Path) -> str | None:
 
 
 def parse_choices(assignments: Sequence[str]) -> dict[str, list[object]]:
-    """`NAME=VALUE`, as `-S` takes it. A comma outside brackets, braces and quotes parts values."""
+    """Parse each `NAME=VALUE` of `-S`. A comma outside brackets and quotes parts its values."""
     choices = {}
     for assignment in assignments:
         name, equals, text = assignment.partition("=")
@@ -58,7 +58,7 @@ def parse_choices(assignments: Sequence[str]) -> dict[str, list[object]]:
 
 
 def parse_changes(assignments: Sequence[str]) -> dict[str, object]:
-    """One value a name."""
+    """Parse the assignments of `-S`, and refuse several values for one name."""
     choices = parse_choices(assignments)
     for name, values in choices.items():
         if len(values) > 1:
@@ -108,7 +108,7 @@ def yaml_value(value: object) -> str:
 
 
 def plain(value: Any) -> Any:
-    """A program may pass tuples, paths and NumPy's numbers, which YAML has no form for."""
+    """Turn a program's tuples, paths and NumPy numbers into values that YAML has a form for."""
     if isinstance(value, Mapping):
         return {name: plain(item) for name, item in value.items()}
     if isinstance(value, list | tuple | range):
@@ -119,7 +119,7 @@ def plain(value: Any) -> Any:
 
 
 def edit_params(params: str, changes: Mapping[str, object]) -> str:
-    """The text of params.yaml with these changes, and with its comments."""
+    """Return the text of params.yaml with these changes, and with its comments."""
     yaml = YAML()
     try:
         document = yaml.load(params)

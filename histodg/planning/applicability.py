@@ -20,7 +20,7 @@ def _count_training_domains(settings: Settings, workspace: Workspace) -> int | N
 
 
 def _asked_for(settings: Settings, workspace: Workspace) -> list[ResolvedMethod]:
-    """Each training once: `ERM+X` is `ERM` where `train.backbone` is X."""
+    """Return each method that trains differently once: `ERM+X` is `ERM` where `train.backbone` is X."""
     distinct: dict[Method, ResolvedMethod] = {}
     for name in settings.algorithms:
         resolved = ResolvedMethod.of(name, settings, workspace)
@@ -36,7 +36,7 @@ def _obstacles(methods: list[ResolvedMethod], training_domains: int | None) -> d
 
 
 def inapplicable_reasons(settings: Settings, workspace: Workspace) -> dict[str, str]:
-    """By the name of each method that is left out, the words that follow that name."""
+    """Return why each method is left out, by its name and in words that follow that name."""
     methods = _asked_for(settings, workspace)
     return dict(sorted(_obstacles(methods, _count_training_domains(settings, workspace)).items()))
 
@@ -55,7 +55,7 @@ def _remedy(reasons: set[str], kind: str) -> str:
 def resolve_methods(
     settings: Settings, workspace: Workspace, training_domains: int | None = None
 ) -> list[ResolvedMethod]:
-    """The applicable methods. Refuses wrong names and values. Needs neither shards nor weights.
+    """Return the applicable methods, and refuse wrong names and values. No shards are needed.
 
     By default, the number of training domains is that of a sweep on `settings.dataset`.
     """

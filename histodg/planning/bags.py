@@ -6,7 +6,7 @@ from histodg.algorithms import ALGORITHMS
 from histodg.config import TrainSettings
 from histodg.models import BackboneSource
 from histodg.models.pooling import POOLINGS
-from histodg.planning.bag_space import BAG_CHECKPOINTS
+from histodg.planning.frozen_space import BAG_CHECKPOINTS
 from histodg.planning.methods import Method
 from histodg.runs.record import Protocol
 
@@ -14,7 +14,7 @@ NEEDS_IMAGES = "needs pixels, and this dataset holds only stored features"
 NEEDS_PATCHES = "trains on pixels, and here a sample is a slide's bag of features"
 
 STORED_FEATURES = "stored features"
-"""What stands for `train.backbone` in runs on features that were made elsewhere."""
+"""This stands for `train.backbone` in runs on features that were made elsewhere."""
 
 
 def _no_network() -> NoReturn:
@@ -25,7 +25,7 @@ NO_BACKBONE = BackboneSource(_no_network, STORED_FEATURES)
 
 
 def bag_settings(train: TrainSettings, kind: str) -> TrainSettings:
-    """With one value for each setting that has no bearing, so that it leaves keys alone."""
+    """Fix each setting that has no bearing on bags at one value, so that it changes no key."""
     fixed: dict[str, object] = {"frozen": True, "pooling": POOLINGS.spelling(train.pooling)}
     if kind == "bags":
         of_images = "ssl_weights", "input_size", "standardize", "borders", "precision"
@@ -35,7 +35,7 @@ def bag_settings(train: TrainSettings, kind: str) -> TrainSettings:
 
 
 def bag_obstacle(method: Method, kind: str) -> str | None:
-    """Why the method cannot train on such bags, in words that follow its name."""
+    """Return why the method cannot train on such bags, in words that follow its name."""
     needs_pixels = ALGORITHMS[method.rule].needs_pixels
     if kind == "slides":
         return NEEDS_PATCHES if needs_pixels or method.recipe else None

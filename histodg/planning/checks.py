@@ -20,7 +20,7 @@ from histodg.workspace.catalog import require_dataset
 
 
 def check_settings(settings: Settings, workspace: Workspace) -> None:
-    """Everything that can be refused before there are shards."""
+    """Refuse everything that can be refused before there are shards."""
     require_dataset(workspace, settings.dataset)
     _refuse_paths_in_names(settings.algorithms)
     methods = resolve_methods(settings, workspace)
@@ -48,15 +48,20 @@ def check_settings(settings: Settings, workspace: Workspace) -> None:
     for method in methods:
         if method.method.recipe:
             say(f"note: {describe_recipe(method.method.name, settings.train, method.train)}")
-        values = draw_values(method.space(Recipe()), 0, 0, settings.fixed_hparams, settings.search)
-        for name, steps in values.items():
-            if name.endswith("warmup_steps") and int(steps) >= method.train.steps:
-                say(
-                    f"warning: {method.method.name} never leaves its warm-up of {steps} steps. "
-                    f"Lower hparams.{name}, or raise train.steps."
-                )
+        _warn_of_endless_warm_up(method, settings)
     for backbone in {method.backbone.version: method.backbone for method in methods}.values():
         backbone.check()
+
+
+def _warn_of_endless_warm_up(method: ResolvedMethod, settings: Settings) -> None:
+    """Default warm-ups are shortened to fit, so this concerns only values that the user set."""
+    values = draw_values(method.space(Recipe()), 0, 0, settings.fixed_hparams, settings.search)
+    for name, steps in values.items():
+        if name.endswith("warmup_steps") and int(steps) >= method.train.steps:
+            say(
+                f"warning: {method.method.name} never leaves its warm-up of {steps} steps. "
+                f"Lower hparams.{name}, or raise train.steps."
+            )
 
 
 def _refuse_paths_in_names(methods: Iterable[str]) -> None:
@@ -99,7 +104,7 @@ def refuse_unused(changes: Iterable[str], unused: Iterable[str]) -> None:
 
 
 def check_selectable(settings: Settings, workspace: Workspace) -> None:
-    """Refuses a measure that no validation domain could give."""
+    """Refuse a measure that no validation domain could give."""
     if (source := registered_source(settings, workspace)) is None:
         return
     info, measure = source.info, MEASURES[settings.report.selection_metric]

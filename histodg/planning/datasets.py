@@ -15,12 +15,12 @@ def registered_source(settings: Settings, workspace: Workspace) -> Source | None
 
 
 def known_domains(settings: Settings, workspace: Workspace) -> list[str] | None:
-    """None for a dataset that is not added."""
+    """Return the dataset's domains, or None if it has not been added."""
     return info.domains if (info := _known_info(settings, workspace)) else None
 
 
 def kind_of(settings: Settings, workspace: Workspace) -> str:
-    """What a sample is."""
+    """Return the dataset's kind of sample: `patches`, `bags` or `slides`."""
     return info.kind if (info := _known_info(settings, workspace)) else "patches"
 
 

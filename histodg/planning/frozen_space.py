@@ -1,23 +1,31 @@
-"""Hyper-parameters for training an adapter on a frozen backbone's features.
+"""How the rules' hyper-parameters change on stored features, and in short runs.
 
-They were chosen on the simulator alone, with `python -m benchmarks.frozen_defaults`.
+The values for patches were chosen on the simulator alone, with
+`python -m benchmarks.frozen_defaults`, and those for bags on validation scores alone, with
+`python -m benchmarks.bags_defaults`.
 """
 
 from histodg.defaults import PAPER_STEPS
-from histodg.hyperparameters import Hyperparameter, Space, pow2
+from histodg.hyperparameters import SHARED, Hyperparameter, Space, choice, pow2, pow10
 
 FROZEN_CHECKPOINTS = 25
 """Scoring features is cheap, and an adapter can overfit within a few epochs."""
-
 RATE_FACTOR = 20
 """A new layer needs higher rates than pretrained ones."""
 RATES = ("lr", "discriminator_lr", "quantile_lr", "matching_lr")
-
 REPLACED: Space = {"discriminator_width": Hyperparameter(64, pow2(5, 8), least=1)}
+
+BAG_CHECKPOINTS = 10
+BAG_RATE_FACTOR = 60
+"""A rule's other rates keep the ratio to `lr` that they have in fine-tuning."""
+BAG_SPACE: Space = {
+    "lr": Hyperparameter(3e-3, pow10(-3.3, -2.3)),
+    "batch_size": Hyperparameter(8, choice(8, 16), least=2),
+}
 
 
 def frozen_space(space: Space, steps: int, rate_factor: float = RATE_FACTOR) -> Space:
-    """Each warm-up takes the share of these `steps` that it has in the paper's runs."""
+    """Adapt a space to a frozen backbone. Each warm-up keeps its share of the paper's runs."""
 
     def adapted(name: str, parameter: Hyperparameter) -> Hyperparameter:
         if name in RATES:
@@ -27,3 +35,21 @@ def frozen_space(space: Space, steps: int, rate_factor: float = RATE_FACTOR) -> 
         return REPLACED.get(name, parameter)
 
     return {name: adapted(name, parameter) for name, parameter in space.items()}
+
+
+def bag_space(own: Space, steps: int) -> Space:
+    """Adapt a space to bags, which take smaller batches. A rule's `own` ranges come first."""
+    shared = {name: parameter for name, parameter in BAG_SPACE.items() if name not in own}
+    return {**frozen_space({**SHARED, **own}, steps, BAG_RATE_FACTOR), **shared}
+
+
+def with_warm_ups_that_end(space: Space, steps: int) -> Space:
+    """Give each warm-up that would outlast a run of `steps` its share of the paper's runs.
+
+    A rule that never leaves its warm-up would be scored without having been applied.
+    """
+    adapted = dict(space)
+    for name, parameter in space.items():
+        if name.endswith("warmup_steps") and int(parameter.default) >= steps:
+            adapted[name] = parameter.scaled(steps / PAPER_STEPS)
+    return adapted

@@ -15,7 +15,7 @@ from histodg.workspace import Workspace
 
 
 def list_algorithms(workspace: Workspace | None, name: str | None = None) -> str:
-    """Every method with its hyper-parameters, or one update rule. The workspace adds its own."""
+    """Describe every method, or one update rule. A workspace adds its plug-ins."""
     reload_plugins(workspace)
     return "\n".join(_rule(ALGORITHMS.spelling(name)) if name else _catalogue())
 
@@ -23,7 +23,7 @@ def list_algorithms(workspace: Workspace | None, name: str | None = None) -> str
 def check_algorithm(
     workspace: Workspace | None, name: str, *, on_line: Callable[[str], object] = lambda line: None
 ) -> str:
-    """Raises unless the rule meets the contract. `on_line` gets each check's outcome as it ends."""
+    """Raise unless the rule meets the contract. `on_line` gets each check's outcome as it ends."""
     from histodg.algorithms.contract import check
 
     reload_plugins(workspace)
@@ -56,7 +56,8 @@ def _catalogue() -> Iterator[str]:
         yield from _summary(treatment)
     yield f"\n{SSL}  (backbone; Kang 2023)\n  A ResNet-50 pretrained on TCGA with Barlow Twins."
     for name, part in PARTS.items():
-        yield f"\n{name}{'†' * part.uses_new_site}  ({part.kind})\n  {part.summary}"
+        mark = "†" if part.uses_new_site else ""
+        yield f"\n{name}{mark}  ({part.kind})\n  {part.summary}"
         yield from _hyperparameters(LORA_SPACE if name == LORA else part.hyperparameters)
     yield f"\n{ROBUST}  (the recommended recipe)\n  {'+'.join(ROBUST_PARTS.values())}, with"
     for name, value in ROBUST_SETTINGS.items():

@@ -17,11 +17,11 @@ ORDER_IN_NAME = (
 
 @dataclass(frozen=True)
 class Method:
-    """Each part under its registered name."""
+    """A method's rule and parts, each under the name that it is registered by."""
 
     rule: str = "ERM"
     backbone: str | None = None
-    """None for `train.backbone`."""
+    """None stands for `train.backbone`."""
     normalizer: str | None = None
     augmenter: str | None = None
     averaging: str | None = None
@@ -31,7 +31,7 @@ class Method:
     harmonizer: str | None = None
     adaptation: str | None = None
     recipe: str | None = None
-    """It has filled the roles that the method's name leaves open."""
+    """A recipe, such as `Robust`, supplies the parts that the method's name leaves open."""
 
     @property
     def name(self) -> str:

@@ -13,10 +13,9 @@ from histodg.hyperparameters import LARGE_BATCHES, SHARED, Space, Value
 from histodg.models import BackboneSource, resolve_backbone
 from histodg.models.blocks import transformer_layers
 from histodg.models.pooling import POOLINGS
-from histodg.planning.bag_space import bag_space
 from histodg.planning.bags import NO_BACKBONE, bag_obstacle, bag_settings
 from histodg.planning.datasets import kind_of
-from histodg.planning.frozen_space import frozen_space
+from histodg.planning.frozen_space import bag_space, frozen_space, with_warm_ups_that_end
 from histodg.planning.methods import Method
 from histodg.planning.parts import HEAD_RATE, PARTS, SCANNER_AUG, SWAD
 from histodg.planning.robust import ROBUST_SPACE, with_robust_settings
@@ -58,11 +57,11 @@ class ResolvedMethod:
     frozen_steps: int | None = None
     """The length of a run on a frozen backbone's features. None where it is fine-tuned."""
     train: TrainSettings = field(default_factory=TrainSettings)
-    """The user's, with what the method's recipe brings."""
+    """The `train` settings, with those that the method's recipe brings."""
     own_head_rate: bool = False
     """Whether the user has set or searches `head_lr`."""
     kind: str = "patches"
-    """Of the dataset."""
+    """The dataset's kind of sample."""
 
     @classmethod
     def of(cls, name: str, settings: Settings, workspace: Workspace) -> "ResolvedMethod":
@@ -95,6 +94,7 @@ class ResolvedMethod:
 
     @property
     def version(self) -> str:
+        """A digest of the versions of the method's code and weights, for its runs' keys."""
         augmenter = self.method.augmenter and version_of(STAINS[self.method.augmenter])
         versions = [version_of(ALGORITHMS[self.method.rule]), augmenter, self.backbone.version]
         if self.kind != "patches":
@@ -104,7 +104,7 @@ class ResolvedMethod:
         return digest([*versions, self.method.augmenter, parts] if parts else versions)
 
     def obstacle(self, training_domains: int | None) -> str | None:
-        """Why the method is not applicable, in words that follow its name. None if it is."""
+        """Return why the method is not applicable, in words that follow its name, or None."""
         rule = ALGORITHMS[self.method.rule]
         if reason := bag_obstacle(self.method, self.kind):
             return reason
@@ -117,6 +117,7 @@ class ResolvedMethod:
         return NEEDS_TWO_DOMAINS if training_domains == 1 and rule.needs_two_domains else None
 
     def space(self, recipe: Recipe) -> Space:
+        """Return the method's hyper-parameters, for a dataset with this recipe."""
         own = dict(HEAD_RATE if self.own_head_rate else {})
         for part in self.method.parts:
             # On a frozen backbone, each draw of ScannerAug's would have to be embedded.
@@ -129,7 +130,8 @@ class ResolvedMethod:
             return frozen_space({**SHARED, **own}, self.frozen_steps)
         batches = LARGE_BATCHES if recipe.large_batches else {}
         recommended = ROBUST_SPACE if self.method.recipe else {}
-        return {**SHARED, **batches, **recommended, **self.backbone.hyperparameters, **own}
+        space = {**SHARED, **batches, **recommended, **self.backbone.hyperparameters, **own}
+        return with_warm_ups_that_end(space, self.train.steps)
 
     def shards_of(self, dataset: str, workspace: Workspace) -> Location:
         # A slide's tiles are normalized as they are embedded.
@@ -149,7 +151,7 @@ class ResolvedMethod:
         return ScannerAug(hparams, mirror) if self.method.scanner else None
 
     def feature_parts(self, spec: RunSpec) -> list[FeaturePart]:
-        """The stored features that a frozen run reads."""
+        """Return the files of stored features that a frozen run reads."""
         if (data := spec.data).kind == "bags":
             return []
         stamp = data.fingerprint, data.variant, data.variant_version, self.backbone.version

@@ -10,7 +10,7 @@ from histodg.runs.record import Roles
 
 
 def roles_of(settings: Settings, domains: Sequence[str]) -> Roles | None:
-    """None where the settings give no domain a role other than the usual one."""
+    """Return each domain's role, or None where every domain is held out in turn."""
     role_of: dict[str, str] = {}
     for role, names in settings.domains:
         for name in names:
@@ -59,9 +59,9 @@ class Design:
     """The runs of one method, draw and trial."""
 
     held_out: list[list[str]]
-    """An entry for each run."""
+    """The domains that each run holds out."""
     training_domains: int
-    """How many each reported run trains on."""
+    """The number of domains that each reported run trains on."""
 
     @classmethod
     def of(cls, settings: Settings, domains: Sequence[str]) -> "Design":

@@ -34,7 +34,7 @@ result. A test on recorded results fails until then."""
 
 
 def plan_runs(settings: Settings, workspace: Workspace) -> list[RunSpec]:
-    """Trial by trial, so that an unfinished sweep holds whole tables."""
+    """Return the runs trial by trial, so that an unfinished sweep holds whole tables."""
     description = read_description(Location.of(workspace, settings.dataset))
     design = Design.of(settings, description.info.domains)
     runs = [
@@ -46,7 +46,7 @@ def plan_runs(settings: Settings, workspace: Workspace) -> list[RunSpec]:
 
 
 def plan_features(specs: Sequence[RunSpec], settings: Settings, workspace: Workspace) -> list[str]:
-    """The names of the feature files that these runs read."""
+    """Return the names of the feature files that these runs read."""
     frozen = {(s.method, *s.held_out): s for s in specs if s.protocol.frozen}.values()
     methods = {m: ResolvedMethod.of(m, settings, workspace) for m in {s.method for s in frozen}}
     return sorted({part.name for s in frozen for part in methods[s.method].feature_parts(s)})
@@ -64,6 +64,7 @@ def runs_of(
     settings: Settings,
     held_out: list[list[str]],
 ) -> Iterator[RunSpec]:
+    """Yield one method's run for each trial, draw and entry of `held_out`."""
     info, train, sweep = description.info, resolved.train, settings.sweep
     usual_interval = info.recipe.eval_every or min(200, -(-train.steps // 4))
     if train.frozen:

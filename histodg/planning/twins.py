@@ -30,7 +30,7 @@ def reuse_twins(workspace: Workspace, specs: Iterable[RunSpec], needs: Needs) ->
 
 
 def announce(workspace: Workspace, spec: RunSpec) -> None:
-    """Let its twins find a run whose `train.backbone` they could not guess."""
+    """Note a run's key where its twins look, since they could not guess its `train.backbone`."""
     if Method.parse(spec.method).backbone:
         folder = _twins_folder(workspace, spec)
         folder.mkdir(parents=True, exist_ok=True)

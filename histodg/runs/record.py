@@ -16,7 +16,7 @@ from histodg.runs.components import Components
 from histodg.runs.measures import mean_defined
 
 Part = Literal["all", "in", "out"]
-"""Of a held-out domain: all of it, its 80%, or the 20% that the trial set aside."""
+"""A part of a held-out domain: all of it, its 80%, or the 20% that the trial set aside."""
 
 NEEDS_PIXELS = "needs pixels, and train.frozen leaves only features"
 NEEDS_FINE_TUNING = "changes how a backbone is fine-tuned, and here there are only features"
@@ -33,7 +33,7 @@ RULES_OF_TWO_DOMAINS = frozenset(
 """Release 0.1.0 ran these with one training domain too, where they are not applicable."""
 
 LONGEST_DOMAIN_LIST = 160
-"""In a run's name, which must fit a file system's 255 characters."""
+"""The most characters of domains in a run's name, which must fit a file system's 255 characters."""
 
 
 class Protocol(BaseModel):
@@ -58,13 +58,13 @@ class Protocol(BaseModel):
     borders: Borders = "black"
     zero_head: bool = False
     pooling: str | None = None
-    """With `bag_size`, only where a sample is a bag."""
+    """This and `bag_size` are set only where a sample is a bag."""
     bag_size: int | None = None
 
 
 class DataStamp(BaseModel):
     fingerprint: str
-    """Of the original shards, whichever variant the method reads."""
+    """The fingerprint of the original shards, whichever variant the method reads."""
     variant: str
     variant_version: str
     domains: list[str]
@@ -154,7 +154,7 @@ class RunSpec(BaseModel):
 
     @property
     def backbone(self) -> str:
-        """The one that the method names, or else `train.backbone`.
+        """The backbone that the method names, or else `train.backbone`.
 
         One that a plug-in registers is not known by its spelling: see `RunRecord.backbone`.
         """
@@ -173,7 +173,7 @@ class RunSpec(BaseModel):
 
     @property
     def validation_domains(self) -> list[str]:
-        """Those whose scores choose the checkpoint and the draw."""
+        """The domains whose scores choose the checkpoint and the draw."""
         return self.validation_only_domains or self.training_domains
 
     @property
@@ -197,7 +197,7 @@ class Scores(BaseModel):
     loss: float
     patches: int
     confusion: list[list[int]] | None = Field(default=None, exclude_if=lambda rows: rows is None)
-    """Of held-out domains, from format 2 on: a row for each true class, a column an answer."""
+    """A row for each true class and a column for each answer. Only held-out domains have it."""
 
     def of(self, metric: Metric | Literal["loss"]) -> float | None:
         value: float | None = getattr(self, metric)
@@ -210,7 +210,7 @@ class Checkpoint(BaseModel):
     losses: dict[str, float]
     """The rule's training terms, averaged since the last checkpoint."""
     validation: dict[str, Scores]
-    """By each of the spec's `validation_domains`."""
+    """The scores on each of the spec's `validation_domains`."""
     in_domain: dict[str, Scores] = Field(default={}, exclude_if=lambda scores: not scores)
     """Where other domains validate: the training domains' parts set aside, beside `held_out`."""
     leave_fold_out: list[Scores] = Field(default=[], exclude_if=lambda scores: not scores)
@@ -219,10 +219,10 @@ class Checkpoint(BaseModel):
     They let the domain gap be measured without the luck of selection.
     """
     held_out: dict[str, dict[Part, Scores]] = {}
-    """By held-out domain. Empty at a checkpoint that no selection rule can pick."""
+    """The scores by held-out domain. They are empty at a checkpoint that no selection rule can pick."""
 
     def mean_validation(self, metric: Metric | Literal["loss"]) -> float | None:
-        """Over the domains in which the measure is defined."""
+        """Return the mean over the domains in which the measure is defined."""
         return mean_defined(scores.of(metric) for scores in self.validation.values())
 
     @property
@@ -230,12 +230,12 @@ class Checkpoint(BaseModel):
         return sum(scores.loss for scores in self.validation.values()) / len(self.validation)
 
     def mean_in_domain(self, metric: Metric) -> float | None:
-        """On unseen samples of the training domains: what a domain gap is measured from."""
+        """Return the score on unseen samples of the training domains, where a gap starts."""
         return mean_defined(s.of(metric) for s in (self.in_domain or self.validation).values())
 
 
 def best_checkpoint(checkpoints: Iterable[Checkpoint], metric: Metric) -> Checkpoint | None:
-    """The first with the highest mean validation score. None if none has such a score."""
+    """Return the first checkpoint with the highest mean validation score, if any has one."""
     scored = [(c, value) for c in checkpoints if (value := c.mean_validation(metric)) is not None]
     return max(scored, key=lambda pair: pair[1])[0] if scored else None
 
@@ -250,7 +250,7 @@ class Timings(BaseModel):
 
 
 class Environment(BaseModel):
-    """Recorded, but no part of a run's key."""
+    """The software and the device of a run. They are no part of its key."""
 
     commit: str | None
     versions: dict[str, str]
@@ -258,7 +258,7 @@ class Environment(BaseModel):
     processes: int
     threads: int
     precision: str = "float32"
-    """Of the backbone, also of a frozen one: "unknown" if its features were embedded elsewhere."""
+    """What the backbone computed in. It is "unknown" for features embedded in another clone."""
 
 
 class Averaging(BaseModel):
@@ -277,14 +277,14 @@ class RunRecord(Stored):
     settings: dict[str, Any] | None = None
     """By dotted name, the resolved settings that bear on this run. None before format 3."""
     measures: list[Metric] = ["accuracy", "f1"]
-    """Those that were taken at each validation, and so can select a checkpoint."""
+    """The measures that were taken at each validation, and so can select a checkpoint."""
     status: Literal["finished", "diverged"]
     """A diverged run keeps the checkpoints from before it diverged, which may be none."""
     checkpoints: list[Checkpoint]
     chosen_step: int | None
     """The first checkpoint with the highest mean validation F1. `best` serves every measure."""
     held_out: dict[str, Scores]
-    """On the whole of each held-out domain, at `chosen_step`."""
+    """The scores on the whole of each held-out domain, at `chosen_step`."""
     averaging: Averaging | None = None
     uses_test_batches: bool = False
     """Whether a prediction depends on the unlabelled patches beside it, as in ARM and MTL."""
@@ -321,7 +321,7 @@ class RunRecord(Stored):
 
     @property
     def backbone(self) -> str:
-        """The one that was really used."""
+        """The backbone that was really used."""
         return self.resolved_backbone or self.spec.backbone
 
     @property
@@ -342,4 +342,4 @@ class Plan(Stored):
     not_applicable: list[str] = []
     """Methods that were asked for, and cannot work with these settings on this dataset."""
     reasons: dict[str, str] = Field(default={}, exclude_if=lambda reasons: not reasons)
-    """Why, by method, in words that follow its name. Release 0.1.0 gave none."""
+    """Why each does not apply, in words that follow its name. Release 0.1.0 gave none."""

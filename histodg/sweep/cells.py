@@ -19,7 +19,7 @@ from histodg.workspace.catalog import require_dataset
 
 
 def check_request(workspace: Workspace, request: SweepRequest) -> None:
-    """Everything that can be refused, or must be said, before any work."""
+    """Refuse what is wrong, and print the defaults and warnings, before any work is done."""
     for dataset in request.datasets:
         require_dataset(workspace, dataset)
         require_read_correctly(workspace, dataset)
@@ -49,7 +49,7 @@ def require_hyperparameters_used(workspace: Workspace, request: SweepRequest) ->
 
 
 def cells_of(workspace: Workspace, request: SweepRequest) -> list[Cell]:
-    """Settings that make no difference to a method give it one cell."""
+    """Plan the sweep. Settings that make no difference to a method give it one cell."""
     cells: dict[str, Cell] = {}
     for dataset in request.datasets:
         for changes in request.combinations:
@@ -61,7 +61,7 @@ def cells_of(workspace: Workspace, request: SweepRequest) -> list[Cell]:
 def cells_with(
     workspace: Workspace, settings: Settings, changes: Mapping[str, object]
 ) -> list[Cell]:
-    """`changes` is how these settings differ from the sweep's."""
+    """Plan a cell for each method. `changes` is how these settings differ from the sweep's."""
     runs: dict[str, list[RunSpec]] = {}
     for spec in plan_runs(settings, workspace):
         runs.setdefault(spec.method, []).append(spec)
@@ -76,7 +76,7 @@ def cells_with(
 
 
 def not_applicable(workspace: Workspace, request: SweepRequest) -> dict[str, dict[str, str]]:
-    """By dataset and method, the reason."""
+    """Return why each method that is left out does not apply, by dataset and method."""
     return {
         dataset: {
             method: reason

@@ -12,7 +12,6 @@ import torch
 
 from histodg._util.progress import duration, progress
 from histodg.algorithms.distributed import join_world
-from histodg.planning.specs import plan_runs
 from histodg.render.formats import text_table
 from histodg.render.table import Table, TableEntry, words
 from histodg.runs.finder import RunFinder
@@ -33,12 +32,14 @@ RECORD_BYTES, SCORE_BYTES, PREDICTION_BYTES = 6_000, 200, 16
 
 
 @dataclass(frozen=True)
-class Cost:
+class Estimate:
+    """The time and disk that some runs still need."""
+
     seconds: float
     results: int
-    """Bytes that stay."""
+    """The bytes that finished runs keep."""
     checkpoint: int
-    """Bytes while a run trains."""
+    """The bytes that a run needs only while it trains."""
 
 
 def describe_cost(workspace: Workspace, request: SweepRequest, workers: int | None) -> str:
@@ -47,11 +48,9 @@ def describe_cost(workspace: Workspace, request: SweepRequest, workers: int | No
     with join_world() as world:
         for dataset, changes in product(packed, request.combinations):
             settings = request.on(dataset, changes)
-            runner, cells = (
-                Runner(settings, workspace, world),
-                cells_with(workspace, settings, changes),
-            )
-            specs = {spec.key: spec for spec in plan_runs(settings, workspace)}
+            runner = Runner(settings, workspace, world)
+            cells = cells_with(workspace, settings, changes)
+            specs = {spec.key: spec for cell in cells for spec in cell.specs}
             for record in filter(Needs.of(settings).can_select, finder.records(specs)):
                 del specs[record.spec.key]
             with progress(f"Timing {dataset}", len(cells)) as advance:
@@ -87,8 +86,8 @@ def describe_cost(workspace: Workspace, request: SweepRequest, workers: int | No
     return "\n".join(lines)
 
 
-def cost_of(runner: Runner, specs: list[RunSpec]) -> Cost:
-    """One run is timed, and the others are scaled by the patches that they train on and score."""
+def cost_of(runner: Runner, specs: list[RunSpec]) -> Estimate:
+    """Time one run, and scale the others by the patches that they train on and score."""
     trainer, _ = runner.prepare(specs[0])
     data, numbers = trainer.data, count()
     with closing(data):
@@ -120,7 +119,7 @@ def cost_of(runner: Runner, specs: list[RunSpec]) -> Cost:
         # Once in the run store, and once in the experiment.
         results += 2 * (RECORD_BYTES + SCORE_BYTES * scores + PREDICTION_BYTES * predictions)
         results += weights if runner.settings.train.keep_weights else 0
-    return Cost(seconds, results, checkpoint)
+    return Estimate(seconds, results, checkpoint)
 
 
 def _batch(spec: RunSpec) -> int:

@@ -1,4 +1,4 @@
-"""What a sweep can be asked for. Light, since `histodg.Study` names these in its signatures."""
+"""A sweep's options. This imports nothing heavy, since `histodg.Study` names them."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ class SweepOptions(TypedDict, total=False):
     algorithms: Sequence[str]
     preset: str | None
     settings: Mapping[str, object]
-    """By dotted name, as in `{"train.steps": 40}`."""
+    """Settings by dotted name, as in `{"train.steps": 40}`."""
     compare: Mapping[str, Sequence[object]]
     """Settings that take several values, as in `{"train.backbone": ["a", "b"]}`."""
     draws: int | None
@@ -26,7 +26,7 @@ class Slurm:
 
     partition: str | None = None
     gpus: int | None = None
-    """One process each. None is `train.processes`, and 0 asks for none."""
+    """Each GPU gets one process. None is `train.processes`, and 0 asks for none."""
     time: str = "24:00:00"
     cpus: int | None = None
     """None is 8 a GPU."""

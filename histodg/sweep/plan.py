@@ -27,16 +27,16 @@ class Sweep(Stored):
     baseline: str
     """The commit that the experiments are filed under."""
     snapshot: str
-    """Names the copy of the workspace as it was when the sweep started."""
+    """The name of the copy of the workspace as it was when the sweep started."""
     cells: list[Cell]
     not_applicable: list[str] = []
     """Release 0.1.0's list of the methods that need pixels."""
     reasons: dict[str, dict[str, str]] = {}
-    """By dataset and method, why it is not applicable."""
+    """Why each method that is left out does not apply, by dataset and method."""
     screening: str | None = None
     """The name of the whole sweep, if this is a round of its screening."""
     screened_out: dict[str, list[str]] = {}
-    """By dataset."""
+    """The methods that screening has dropped, by dataset."""
 
     @cached_property
     def settings(self) -> Settings:
@@ -72,7 +72,7 @@ def _changes_of(cell: Cell) -> dict[str, object]:
 
 
 def saved_plans(workspace: Workspace) -> list[Path]:
-    """The latest first."""
+    """Return the files of the workspace's sweeps, the latest first."""
     return sorted(_folder(workspace).glob("*.json"), key=lambda path: -path.stat().st_mtime_ns)
 
 

@@ -57,7 +57,7 @@ def _package_versions() -> dict[str, str]:
 
 
 class Runner:
-    """Keeps what one run opened for the next. histodg.sweep.executor decides which that is."""
+    """Trains runs one after another, and keeps what each has opened for the next."""
 
     def __init__(
         self, settings: Settings, workspace: Workspace, world: World, cores: int | None = None
@@ -71,11 +71,11 @@ class Runner:
         self._slides: SlideBags | None = None
         self._bags: BagCache | None = None
         self._networks: WeakSet[torch.nn.Module] = WeakSet()
-        """Of its runs, while they take memory."""
+        """The networks of its runs that still take memory."""
         self.patches = PatchCache(self.machine_use)
 
     def train(self, spec: RunSpec) -> RunRecord | None:
-        """The first rank must have claimed the run, and gets its record."""
+        """Train and store a run that the first rank has claimed. Only that rank gets the record."""
         record = self.patches.giving_way(lambda: self._train(spec), self.world)
         if self._networks:
             # A library or a plug-in has left it in a cycle, where it would stay for many runs.
@@ -114,7 +114,7 @@ class Runner:
         return Trainer(data, resolved, machine_use), index
 
     def embed(self, spec: RunSpec, tell: Tell = say) -> dict[FeaturePart, Tensor]:
-        """The features that a frozen run reads, made now if they are not stored.
+        """Return the features that a frozen run reads, and make those that are not stored.
 
         `tell` gets the lines that show the progress of that. Bags are stored, and not returned.
         """
@@ -209,7 +209,7 @@ class Runner:
         return record
 
     def _how_embedded(self, spec: RunSpec) -> tuple[str, float | None]:
-        """The precision of a frozen run's features, and the seconds that they took."""
+        """Return the precision of a frozen run's features, and the seconds that they took."""
         parts = self._resolve(spec.method).feature_parts(spec)
         makings = [making for part in parts if (making := Making.of(self.workspace, part))]
         if len(makings) < len(parts):

@@ -15,9 +15,12 @@ from sweep_support import commit, copy_of, is_alive, results, small_workspace, w
 
 from histodg._util.files import file_digest
 from histodg._util.git import git
-from histodg.config import SimulatorSettings
+from histodg.config import SimulatorSettings, load_settings
 from histodg.sources.simulator import Simulator
 from histodg.workspace import Workspace
+from histodg.workspace.catalog import write_catalog
+from histodg.workspace.unbuilt import mark_unbuilt
+from histodg.workspace.watched import write_digests
 
 pytestmark = pytest.mark.slow
 
@@ -41,6 +44,9 @@ def unbuilt(tmp_path_factory, shell):
     changes = {"dataset": "mine_small", "algorithms": ["Macenko"], "shards.patches": 12}
     workspace = small_workspace(folder / "workspace", **changes)
     shell("histodg", "add", "mine", folder / "raw", cwd=workspace.root)
+    write_catalog(workspace, ["mine"], with_demo=True)
+    mark_unbuilt(workspace)
+    write_digests(workspace, load_settings(workspace.params))
     commit(workspace)
     return workspace
 

@@ -23,6 +23,7 @@ from histodg.runs.store import StoredRun
 from histodg.shards.cache import Cache, Hold
 from histodg.shards.index import Location, read_description
 from histodg.sweep.executor import train_runs
+from histodg.workspace.catalog import stage_demo
 from histodg.workspace.remote import address
 
 pytestmark = pytest.mark.slow
@@ -64,8 +65,10 @@ def packer(running_server, tmp_path_factory, shell):
     write_histopantum(folder / "raw")
     changes = {"dataset": "histopantum", "shards.patches": 4, "algorithms": ["ERM", "Macenko"]}
     workspace = small_workspace(folder / "workspace", **changes, **{"train.steps": 16})
+    add = ("histodg", "add", "histopantum", "--from", folder / "raw", "--size", "16")
+    shell(*add, cwd=workspace.root)
+    stage_demo(workspace)
     for command in [
-        ("histodg", "add", "histopantum", "--from", folder / "raw", "--size", "16"),
         ("dvc", "repro", *STAGES, "data/dvc.yaml:simulate"),
         ("dvc", "remote", "add", "--default", "lab", f"s3://{running_server.bucket}"),
         ("dvc", "remote", "modify", "lab", "endpointurl", running_server.url),
