@@ -322,7 +322,8 @@ def parse_settings(
     """
     if not isinstance(fields, dict):
         raise UserError(f"{origin} must hold settings as `name: value` lines.")
-    fields = deepcopy(fields) | {"resolution": {"kinds": kinds or {}}}
+    resolution: dict[str, object] = {"kinds": kinds or {}}
+    fields = deepcopy(fields) | {"resolution": resolution}
     written = dotted(fields)
     nulls = [name for name in NULLABLE if name in written and written[name] is None]
     for name in nulls:
@@ -332,7 +333,7 @@ def parse_settings(
             place.pop(key, None)
     values = _values_for(nulls, _validated(fields, origin), origin)
     apply_changes(fields, {name: values[name] for name in nulls})
-    fields["resolution"]["unset"] = {n: values[n] for n in NULLABLE if written.get(n) is None}
+    resolution["unset"] = {n: values[n] for n in NULLABLE if written.get(n) is None}
     return _validated(fields, origin)
 
 

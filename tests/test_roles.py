@@ -13,12 +13,12 @@ from histodg._util.images import decode, encode
 from histodg.algorithms import ALGORITHMS
 from histodg.deploy import fit
 from histodg.errors import UserError
+from histodg.migrations.applicability import RULES_OF_TWO_DOMAINS
 from histodg.planning.applicability import inapplicable_reasons
 from histodg.planning.roles import Design, roles_of
 from histodg.planning.specs import check_settings, plan_features, plan_runs
 from histodg.runs.measures import MEASURES
 from histodg.runs.predictions import score
-from histodg.runs.record import RULES_OF_TWO_DOMAINS
 from histodg.runs.store import StoredRun
 from histodg.sources.simulator import Simulator
 

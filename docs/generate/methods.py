@@ -4,9 +4,10 @@ from collections.abc import Iterator
 
 from docs.generate.text import own_doc, table
 from histodg.algorithms import ALGORITHMS
+from histodg.defaults import PAPER_STEPS
 from histodg.hyperparameters import SHARED, Space
 from histodg.models import ENCODERS, LORA_SPACE
-from histodg.planning.frozen_space import BAG_SPACE, PAPER_STEPS, RATE_FACTOR
+from histodg.planning.frozen_space import BAG_SPACE, RATE_FACTOR
 from histodg.planning.parts import LORA, PARTS
 from histodg.planning.robust import ROBUST, ROBUST_PARTS, ROBUST_SETTINGS, ROBUST_SPACE
 from histodg.stain import STAINS, Normalizer

@@ -88,7 +88,7 @@ def apply_changes(document: dict[str, Any], changes: Mapping[str, object]) -> No
 
 def dotted(document: Mapping[str, Any]) -> dict[str, Any]:
     """Return the settings of each section by their dotted names, such as `train.steps`."""
-    values = {}
+    values: dict[str, Any] = {}
     for top, value in document.items():
         if isinstance(value, Mapping):
             values |= {f"{top}.{name}": inner for name, inner in value.items()}

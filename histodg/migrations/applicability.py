@@ -2,7 +2,16 @@
 
 from collections.abc import Iterable
 
-from histodg.runs.record import RULES_OF_TWO_DOMAINS, RunRecord
+from histodg.runs.record import RunRecord
+
+RULES_OF_TWO_DOMAINS = frozenset(
+    {
+        *("ANDMask", "CAD", "CDANN", "CORAL", "CausIRL_CORAL", "CausIRL_MMD", "CondCAD", "DANN"),
+        *("EQRM", "Fish", "Fishr", "GroupDRO", "IGA", "MLDG", "MMD", "Mixup", "RDM", "SANDMask"),
+        *("TRM", "Transfer", "VREx"),
+    }
+)
+"""Release 0.1.0 ran these with one training domain too, where they are not applicable."""
 
 
 def trained_on_one_domain(records: Iterable[RunRecord]) -> set[tuple[str, str]]:

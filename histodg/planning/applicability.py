@@ -20,7 +20,7 @@ def _count_training_domains(settings: Settings, workspace: Workspace) -> int | N
 
 
 def _asked_for(settings: Settings, workspace: Workspace) -> list[ResolvedMethod]:
-    """Return each method that trains differently once: `ERM+X` is `ERM` where `train.backbone` is X."""
+    """Return the methods without repeats: `ERM+X` is `ERM` where `train.backbone` is X."""
     distinct: dict[Method, ResolvedMethod] = {}
     for name in settings.algorithms:
         resolved = ResolvedMethod.of(name, settings, workspace)

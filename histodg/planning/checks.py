@@ -78,7 +78,7 @@ def unused_hyperparameters(settings: Settings, workspace: Workspace) -> list[str
     """Return the dotted names in `hparams` and `search` that none of the methods has."""
     methods = [ResolvedMethod.of(name, settings, workspace) for name in settings.algorithms]
     used = {name for method in methods for name in method.space(Recipe())}
-    given = {"hparams": settings.fixed_hparams, "search": settings.search}
+    given = {"hparams": list(settings.fixed_hparams), "search": list(settings.search)}
     return [f"{group}.{n}" for group, names in given.items() for n in names if n not in used]
 
 

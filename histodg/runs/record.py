@@ -23,15 +23,6 @@ NEEDS_FINE_TUNING = "changes how a backbone is fine-tuned, and here there are on
 NEEDS_FEATURES = "works on stored features, and train.frozen is false"
 NEEDS_TWO_DOMAINS = "needs two training domains, and there is only one"
 
-RULES_OF_TWO_DOMAINS = frozenset(
-    {
-        *("ANDMask", "CAD", "CDANN", "CORAL", "CausIRL_CORAL", "CausIRL_MMD", "CondCAD", "DANN"),
-        *("EQRM", "Fish", "Fishr", "GroupDRO", "IGA", "MLDG", "MMD", "Mixup", "RDM", "SANDMask"),
-        *("TRM", "Transfer", "VREx"),
-    }
-)
-"""Release 0.1.0 ran these with one training domain too, where they are not applicable."""
-
 LONGEST_DOMAIN_LIST = 160
 """The most characters of domains in a run's name, which must fit a file system's 255 characters."""
 
@@ -219,7 +210,7 @@ class Checkpoint(BaseModel):
     They let the domain gap be measured without the luck of selection.
     """
     held_out: dict[str, dict[Part, Scores]] = {}
-    """The scores by held-out domain. They are empty at a checkpoint that no selection rule can pick."""
+    """The scores by held-out domain, only at checkpoints that a selection rule can pick."""
 
     def mean_validation(self, metric: Metric | Literal["loss"]) -> float | None:
         """Return the mean over the domains in which the measure is defined."""

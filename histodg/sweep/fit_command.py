@@ -8,14 +8,9 @@ from histodg._util.yaml_text import yaml_value
 from histodg.analysis.results import Results
 from histodg.config import Settings
 from histodg.migrations.records import settings_of_old_runs
-from histodg.planning.recorded_settings import settings_by_name, settings_of_run
+from histodg.planning.recorded_settings import settings_of_run
 from histodg.runs.record import RunRecord
 from histodg.workspace import Workspace
-
-
-def shaping_settings(settings: Settings) -> dict[str, object]:
-    """Return the settings by dotted name, spelt as records spell them."""
-    return settings_by_name(settings)
 
 
 def fit_command(

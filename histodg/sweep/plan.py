@@ -1,6 +1,6 @@
 """A sweep's plan, stored so that nothing after planning has to import torch."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 
@@ -86,7 +86,3 @@ def read_sweeps(plans: list[Path]) -> Iterator[Sweep]:
 
 def _folder(workspace: Workspace) -> Path:
     return workspace.local / "sweeps"
-
-
-def changed(settings: Settings, changes: Mapping[str, object]) -> Settings:
-    return settings.changed(changes)
