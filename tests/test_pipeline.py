@@ -30,7 +30,10 @@ pytestmark = pytest.mark.slow
 
 
 def write_params(root, **changes):
-    YAML().dump(settings_with(**changes).model_dump(mode="json"), root / "params.yaml")
+    YAML().dump(
+        settings_with(**changes).model_dump(mode="json", exclude={"resolution"}),
+        root / "params.yaml",
+    )
 
 
 @pytest.fixture(scope="module")

@@ -96,12 +96,12 @@ def stage_of(dataset: str, variant: str = ORIGINAL) -> str:
 
 def locked_stages(workspace: Workspace) -> dict[str, Any]:
     """Returns what DVC recorded of the data stages that have run."""
-    entries = _lock_entries(workspace.data_lock)
+    entries = lock_entries(workspace.data_lock)
     return {name: stage for name, stage in entries.items() if stage.get("cmd") != UNBUILT}
 
 
-def _lock_entries(lock: Path) -> dict[str, Any]:
-    """Reads data/dvc.lock, which DVC rewrites in place, so that a crash can cut it short."""
+def lock_entries(lock: Path) -> dict[str, Any]:
+    """Reads a lock file, which DVC rewrites in place, so that a crash can cut it short."""
     try:
         content = (read_yaml(lock) if lock.is_file() else None) or {}
     except UserError:
@@ -136,7 +136,7 @@ def build_shards(
     workspace.local.mkdir(exist_ok=True)
     # DVC would refuse a second command instead of making it wait.
     with FileLock(workspace.local / "data.lock"):
-        if not _lock_entries(workspace.data_lock):
+        if not lock_entries(workspace.data_lock):
             workspace.data_lock.unlink(missing_ok=True)  # DVC refuses an empty one
         if any(is_demo(dataset) for dataset, _ in variants):
             stage_demo(workspace)

@@ -8,9 +8,10 @@ from pathlib import Path
 
 from histodg._util.files import write_text
 from histodg._util.yaml_text import edit_yaml, read_yaml
+from histodg.errors import UserError
 from histodg.workspace.cache import Cache, folder_md5
 from histodg.workspace.catalog import staged_datasets
-from histodg.workspace.dvc import UNBUILT, stage_of
+from histodg.workspace.dvc import UNBUILT, lock_entries, stage_of
 from histodg.workspace.paths import ORIGINAL, Workspace
 
 EXPERIMENT_OUTPUTS = {"embed": ["data/features"], "train": ["metrics/predictions"]}
@@ -32,11 +33,14 @@ def mark_unbuilt(workspace: Workspace) -> list[str]:
 
 
 def _add_entries(lock: Path, stages: dict[str, list[str]]) -> None:
-    held = read_yaml(lock) if lock.is_file() else None
+    try:
+        held = lock_entries(lock)
+    except UserError:  # the commands that need a damaged lock say how to restore it
+        return
+    if stages.keys() <= held.keys():
+        return
     if not held:
         write_text(lock, "schema: '2.0'\n")
-    elif stages.keys() <= (held.get("stages") or {}).keys():
-        return
     empty = {"hash": "md5", "md5": folder_md5({}), "size": 0, "nfiles": 0}
     with edit_yaml(lock) as document:
         entries = document.setdefault("stages", {})

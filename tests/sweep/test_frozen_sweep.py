@@ -5,6 +5,7 @@ import pytest
 from sweep_support import copy_of, results, stages_run
 
 from histodg.runs.experiments import experiment_names
+from histodg.runs.restoring import restore_outputs
 
 pytestmark = pytest.mark.slow
 
@@ -19,7 +20,15 @@ def test_a_frozen_sweep_is_marked_and_its_features_travel_without_shards(prepare
 
     output = run("histodg", "sweep", "-a", "ERM,ARM,StainAug", "--workers", "2", *FROZEN)
     assert "ARM needs pixels" in output and "6 runs: 6 finished" in output
+    assert "dvc push" not in output and "Running stage" not in output
     swept = results(workspace)
+
+    # What `dvc gc` takes of the experiments comes back from the stores.
+    cache = workspace.root / ".dvc" / "cache" / "files"
+    before = set(cache.rglob("*.dir"))
+    run("dvc", "gc", "--workspace", "--force")
+    assert len(before - set(cache.rglob("*.dir"))) >= 4
+    assert restore_outputs(workspace) == 2 and restore_outputs(workspace) == 0
 
     output = " ".join(run("histodg", "report", "--out", "report").split())
     assert "demo (synthetic, frozen backbone)" in output and "ARM: not applicable" in output
@@ -29,6 +38,7 @@ def test_a_frozen_sweep_is_marked_and_its_features_travel_without_shards(prepare
     (name,) = (name for name in experiment_names(workspace.root) if "StainAug" in name)
     run("dvc", "exp", "apply", name)
     assert len(list(workspace.features.glob("*.safetensors"))) == 6
+    assert len(list(workspace.metrics.glob("predictions/demo/StainAug/*.parquet"))) == 3
     assert stages_run(run("dvc", "repro", "report")) == []
     with (workspace.metrics / "table.csv").open() as file:
         assert {row["backbone"] for row in csv.DictReader(file)} == {"frozen"}

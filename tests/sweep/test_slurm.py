@@ -114,7 +114,8 @@ def cluster():
 def test_a_preempted_job_resumes_and_the_cells_arrive_as_the_same_experiments(
     cluster, prepared, undisturbed, steering, tmp_path, shell
 ):
-    workspace, env = copy_of(prepared, tmp_path), {**cluster, **steering.env}
+    workspace = copy_of(prepared, tmp_path)
+    env = {**cluster, **steering.env, "SBATCH_PARTITION": "urgent", "SBATCH_ACCOUNT": "lab"}
     command = ("histodg", "sweep", "-a", "Gated,ERM", "--slurm", "--partition", "cheap")
     command += ("--gpus", "1", "--time", "0:30:00")
     steering.close_gate()
@@ -122,7 +123,7 @@ def test_a_preempted_job_resumes_and_the_cells_arrive_as_the_same_experiments(
     assert "Submitted 2 experiments" in shell(*command, cwd=workspace.root, env=env)
     wait_for(lambda: len(experiment_names(workspace.root)) == 1, "the first cell")
     (first,) = steering.wait_at_gate(1)
-    assert ask(env, "squeue", "-h", "-o", "%P %l")[:2] == ["cheap", "30:00"]
+    assert ask(env, "squeue", "-h", "-o", "%P %l %a")[:3] == ["cheap", "30:00", "lab"]
     status = shell("histodg", "status", cwd=workspace.root, env=env)
     assert re.search(r"in Slurm: \d+_0", status) and "3 finished, 0 diverged, 1 running" in status
 

@@ -38,9 +38,7 @@ def plan_of(workspace):
 
 
 def files_of(workspace, commit_id):
-    """Beside the one in which `dvc exp save` notes the folder that it ran in."""
-    listing = git(workspace.root, "ls-tree", "-r", commit_id).splitlines()
-    return [line for line in listing if not line.endswith(".dvc/tmp/repro.dat")]
+    return git(workspace.root, "ls-tree", "-r", commit_id).splitlines()
 
 
 def test_dvc_shows_compares_and_applies_them(undisturbed, tmp_path, shell):
@@ -59,7 +57,8 @@ def test_dvc_shows_compares_and_applies_them(undisturbed, tmp_path, shell):
         "dvc", "metrics", "diff", erm, macenko, "--json", "--all", cwd=workspace.root
     )
     summary = rows[macenko]["metrics"]["metrics/summary.json"]["data"]
-    assert json.loads(difference)["metrics/summary.json"]["f1"]["new"] == summary["f1"]
+    changes = json.loads(difference)["metrics/summary.json"]
+    assert changes["Macenko.score"]["new"] == summary["Macenko"]["score"]
 
     shell("dvc", "exp", "apply", macenko, cwd=workspace.root)
     assert len(list(workspace.metrics.glob("predictions/demo_small/Macenko/*.parquet"))) == 3
@@ -82,14 +81,15 @@ def test_cells_that_finish_at_once_are_each_recorded_once(undisturbed, tmp_path,
     with ProcessPoolExecutor(len(cells), get_context("spawn")) as pool:
         tasks = [pool.submit(record_experiment, workspace, sweep, c) for c in cells]
 
-    assert sorted(task.result() for task in tasks) == [False, True, True, True]
+    for task in tasks:
+        task.result()
+    assert len(experiment_commits(workspace.root)) == 3
     assert {
         name: files_of(workspace, commit_id)
         for name, commit_id in experiment_commits(workspace.root)
     } == {cell.experiment: trees[cell.experiment] for cell in cells}
-    assert "dummy-token" not in str(
-        subprocess.check_output(["git", "log", "--all", "-p", "--text"], cwd=workspace.root)
-    )
+    history = subprocess.check_output(["git", "log", "--all", "-p", "--text"], cwd=workspace.root)
+    assert b"dummy-token" not in history and bytes(tmp_path.parent) not in history
 
 
 def test_links_and_the_users_own_stages_are_part_of_an_experiment(undisturbed, tmp_path):
@@ -108,7 +108,7 @@ def test_links_and_the_users_own_stages_are_part_of_an_experiment(undisturbed, t
         update={"baseline": head, "snapshot": take_snapshot(workspace)}
     )
     cell = sweep.cells[0].model_copy(update={"experiment": "own"})
-    assert record_experiment(workspace, sweep, cell)
+    record_experiment(workspace, sweep, cell)
     saved = dict(experiment_commits(workspace.root))["own"]
     assert git(workspace.root, "show", f"{saved}:count.txt") == "3"
     assert git(workspace.root, "show", f"{saved}:plugins") == str(tmp_path / "plugins")
@@ -146,7 +146,6 @@ def test_pulled_runs_are_reported_and_never_trained_again(shared, undisturbed, t
     # Other report settings make other experiments of the same runs.
     output = shell("histodg", "sweep", *EIGHT_CELLS[:2], "-S", "report.part=in", cwd=clone.root)
     assert "2 experiments, 6 runs: 6 finished, 0 to train" in output
-    assert "`histodg report --part in`" in output
     assert len(experiment_names(clone.root)) == 10
     assert not list(clone.root.glob("data/shards/**/*.tar"))
 

@@ -21,6 +21,6 @@ def test_two_nodes_meet_at_a_rendezvous_and_train_each_run_together(prepared, tm
     with ThreadPoolExecutor() as pool:
         outputs = list(pool.map(lambda _: shell(*command, cwd=workspace.root), range(2)))
 
-    assert "".join(outputs).count("validation balanced accuracy") == 3
+    assert "".join(outputs).count("[3/3]") == 1
     records = read_metrics_folder(workspace.metrics).records
     assert [record.environment.processes for record in records] == [2, 2, 2]

@@ -12,9 +12,10 @@ from sweep_support import wait_for
 
 from histodg._util.progress import progress, show_validation
 from histodg.planning.specs import plan_runs
-from histodg.sweep.board import _live_table, seconds_left, worker_lines
+from histodg.sweep.board import Board, _live_table, seconds_left, worker_lines
 from histodg.sweep.executor import train_runs
 from histodg.sweep.heartbeat import Heart, Heartbeat, read_heartbeats
+from histodg.sweep.orders import Order
 from histodg.sweep.status import read_status
 from histodg.training.loop import Trainer
 
@@ -61,6 +62,16 @@ def test_the_time_left_shares_the_waiting_runs_among_the_workers():
     assert seconds_left([beat(), beat(done=3000)], runs_left=2) == 100
     assert seconds_left([beat(seconds_a_run=10)], runs_left=3) == 120
     assert seconds_left([beat(task="Embedding graz")], runs_left=3) is None
+
+
+def test_a_sweep_of_many_runs_prints_few_lines(packed, monkeypatch, capsys):
+    clock = [0.0]
+    monkeypatch.setattr("time.monotonic", lambda: clock[0])
+    board = Board(Order(workspace=packed, jobs=[]), runs_left=100)
+    for run in range(1, 101):
+        clock[0] += 5
+        board.say_progress(str(run), last=run == 100)
+    assert capsys.readouterr().err.split() == ["6", "18", "42", "90", "100"]
 
 
 def test_a_log_gets_a_line_a_worker_and_a_narrow_terminal_whole_numbers():
