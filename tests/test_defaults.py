@@ -7,10 +7,10 @@ from PIL import Image
 from histodg import Study, UserError
 from histodg._util.yaml_text import edit_params, parse_yaml
 from histodg.config import describe_defaults, load_settings, parse_settings
+from histodg.migrations.settings import with_new_settings
 from histodg.planning.resolved import ResolvedMethod
 from histodg.sweep.plan import Sweep
 from histodg.sweep.request import make_request
-from histodg.workspace.new_settings import with_new_settings
 from histodg.workspace.scaffold import create_workspace
 
 DINO = "facebook/dinov2-small"

@@ -18,7 +18,7 @@ def made_once(tmp_path_factory):
 
     def workspace(name, make):
         with FileLock(shared / f"{name}.lock"):
-            if not (link := shared / name).is_symlink():
+            if not (link := shared / f"{name}.link").is_symlink():
                 link.symlink_to(make(tmp_path_factory.mktemp(name)).root)
         return copy_of(Workspace.at(link.resolve()), tmp_path_factory.mktemp(name))
 
