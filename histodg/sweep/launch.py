@@ -6,7 +6,7 @@ from typing import Protocol
 from histodg._util.git import git
 from histodg._util.progress import counted, say
 from histodg.errors import UserError
-from histodg.planning.specs import plan_runs, resolve_methods
+from histodg.planning.specs import resolve_methods
 from histodg.runs.finder import RunFinder
 from histodg.runs.record import RunSpec
 from histodg.runs.restoring import restore_outputs
@@ -125,7 +125,7 @@ def plan_sweep(workspace: Workspace, request: SweepRequest) -> Sweep:
 def _runs_by_needs(order: Order) -> dict[Needs, list[RunSpec]]:
     runs: dict[Needs, list[RunSpec]] = {}
     for job in order.jobs:
-        runs.setdefault(Needs.of(job.settings), []).extend(plan_runs(job.settings, order.workspace))
+        runs.setdefault(Needs.of(job.settings), []).extend(job.cell.specs)
     return runs
 
 

@@ -15,6 +15,7 @@ from histodg._util.git import git
 from histodg._util.yaml_text import parse_yaml
 from histodg.config import load_settings
 from histodg.errors import UserError
+from histodg.migrations.outputs import mark_outputs
 from histodg.migrations.pipeline import migrate_pipeline
 from histodg.migrations.settings import with_new_settings
 from histodg.migrations.templates import held_editions, released_edition
@@ -102,6 +103,7 @@ def upgrade_workspace(
     for change in changes:
         _write(workspace.root / change.name, change.new)
     migrate_pipeline(workspace, settings)
+    mark_outputs(workspace)
     added = [change.name for change in changes if change.old is None]
     if changes:
         added += mark_unbuilt(workspace)

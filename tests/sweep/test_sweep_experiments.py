@@ -58,7 +58,7 @@ def test_dvc_shows_compares_and_applies_them(undisturbed, tmp_path, shell):
     )
     summary = rows[macenko]["metrics"]["metrics/summary.json"]["data"]
     changes = json.loads(difference)["metrics/summary.json"]
-    assert changes["Macenko.score"]["new"] == summary["Macenko"]["score"]
+    assert changes["f1"]["new"] == summary["f1"]
 
     shell("dvc", "exp", "apply", macenko, cwd=workspace.root)
     assert len(list(workspace.metrics.glob("predictions/demo_small/Macenko/*.parquet"))) == 3
