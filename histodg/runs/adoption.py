@@ -12,7 +12,10 @@ from histodg.workspace import Workspace
 
 
 def adopt_runs(workspace: Workspace, keys: Iterable[str], needs: Needs | None = None) -> None:
-    """Also mends a damaged run, and adds predictions that were pulled after their record."""
+    """Copies these runs from the experiments that hold them, where the store lacks them.
+
+    This also mends a damaged run, and adds predictions that were pulled after their record.
+    """
     needs = Needs(metric=needs.metric) if needs else Needs()  # an experiment holds no weights
     stored = {key: StoredRun.of(workspace, key) for key in keys}
     lacking = [
@@ -35,7 +38,7 @@ def adopt_runs(workspace: Workspace, keys: Iterable[str], needs: Needs | None = 
 
 
 def _adopt(run: StoredRun, record: bytes, predictions: Path | None, needs: Needs) -> bool:
-    """Whether the store lacked the run. A record goes only with its own predictions."""
+    """Stores a record only with its own predictions. Returns whether the store lacked the run."""
     was_done = run.is_done(needs)
     if was_done and (run.predictions.is_file() or predictions is None):
         return False

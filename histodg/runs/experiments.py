@@ -42,7 +42,7 @@ class RunInExperiment:
 
 
 def experiment_commits(root: Path) -> list[tuple[str, str]]:
-    """The name and commit of each experiment, whichever commit it started from."""
+    """Returns the name and commit of each experiment, whichever commit it started from."""
     try:
         lines = git(root, "for-each-ref", "--format=%(objectname) %(refname)", "refs/exps")
     except UserError:  # training needs neither git nor a repository
@@ -55,10 +55,12 @@ def experiment_names(root: Path) -> set[str]:
 
 
 class Experiments:
+    """The plans and runs in a repository's DVC experiments, and in its latest commit."""
+
     def __init__(self, root: Path) -> None:
         self.root = root
         self.sources: dict[str, list[RunInExperiment]] = {}
-        """By the run's key."""
+        """The experiments that hold each run, by the run's key."""
         self.plans: list[tuple[str, Plan]] = []
         self._predictions: dict[str, dict[str, str]] = {}
         commits = experiment_commits(root)
@@ -78,7 +80,7 @@ class Experiments:
                 self.sources.setdefault(key, []).append(RunInExperiment(experiment, commit, name))
 
     def read(self, objects: Sequence[str]) -> Iterator[bytes | None]:
-        """The content of each `COMMIT:PATH`, or None, from one git process."""
+        """Yields the content of each `COMMIT:PATH`, or None, from one git process."""
         if not objects:
             return
         command, pipe = ["git", "cat-file", "--batch", "--buffer"], subprocess.PIPE
@@ -98,7 +100,7 @@ class Experiments:
                 feeder.join()
 
     def predictions_of(self, run: RunInExperiment) -> Path | None:
-        """The run's file in DVC's cache, if it was pulled."""
+        """Returns the run's file in DVC's cache, if it was pulled."""
         if run.commit not in self._predictions:
             self._predictions[run.commit] = self._listing(run.commit)
         md5 = self._predictions[run.commit].get(f"{run.name}.parquet")

@@ -24,7 +24,7 @@ RECORD_FORMAT: int = RunRecord.model_fields["format"].default
 
 
 def parse_record(content: bytes, origin: str) -> RunRecord | None:
-    """None if it is damaged. One that a later release wrote is refused."""
+    """Returns None for a damaged record, and refuses one that a later release wrote."""
     # In one pass, which counts with thousands of records. The second only tells the two apart.
     with suppress(ValidationError):
         record = RunRecord.model_validate_json(content)
@@ -76,11 +76,11 @@ class StoredRun:
 
     @property
     def weights(self) -> Path:
-        """Of the record's `chosen_step`."""
+        """The weights at the record's `chosen_step`."""
         return self.folder / "weights.safetensors"
 
     def weights_at(self, record: RunRecord, step: int) -> Path:
-        """Kept for the best checkpoint by each measure."""
+        """Returns the file of a step's weights. They are kept for the best step by each measure."""
         chosen = step == record.chosen_step
         return self.weights if chosen else self.folder / f"weights-step{step}.safetensors"
 
@@ -90,7 +90,7 @@ class StoredRun:
         return self.folder / "adopted"
 
     def content(self) -> bytes | None:
-        """The record's unchecked text, if the rest of the run is in order."""
+        """Returns the record's unchecked text, if the rest of the run is in order."""
         try:
             awaited = not self.predictions.is_file() and self.adopted.is_file()
             if not (awaited or file_is_whole(self.predictions)):
@@ -100,7 +100,7 @@ class StoredRun:
             return None
 
     def finished(self) -> RunRecord | None:
-        """None also where the files are damaged, so that the run is done again."""
+        """Returns the record. Damaged files give None too, so that the run is trained again."""
         content = self.content()
         return None if content is None else parse_record(content, str(self.record))
 
@@ -114,7 +114,7 @@ class StoredRun:
         return self.weights_at(record, best.step if best else record.chosen_step).is_file()
 
     def read_predictions(self) -> "pd.DataFrame":
-        """Damage that only decoding shows also leaves the run unfinished from then on."""
+        """Reads the predictions. Damage that only decoding shows marks the run as unfinished."""
         from histodg.runs.predictions import read_predictions
 
         try:
@@ -153,7 +153,7 @@ class StoredRun:
 
 
 def stored_keys(workspace: Workspace) -> list[str]:
-    """Of finished runs and others."""
+    """Returns the keys of all runs in the store, finished or not."""
     return sorted(folder.name for folder in (workspace.local / "runs").glob("*"))
 
 

@@ -1,4 +1,4 @@
-"""The runs that an order still lacks, whichever processes work on it."""
+"""The runs of a work list that are not finished, whichever processes work on it."""
 
 from collections.abc import Iterator
 
@@ -19,7 +19,7 @@ class Backlog:
         return self.stored(job, name).is_done(Needs.of(job.settings))
 
     def missing(self, job: Job) -> list[str]:
-        """The names of the job's unfinished runs."""
+        """Returns the names of the job's unfinished runs."""
         names = self._missing[job.cell.experiment]
         names[:] = [name for name in names if not self.is_done(job, name)]
         return list(names)
@@ -28,7 +28,7 @@ class Backlog:
         return sum(len(self.missing(job)) for job in self.order.jobs)
 
     def is_open(self, job: Job, name: str) -> bool:
-        """Unfinished, and not failed since the order was given."""
+        """Whether the run is unfinished, and has not failed in this attempt."""
         failed = Ledger(self.workspace, job.cell).has_failed(job.cell.runs[name])
         return not failed and not self.is_done(job, name)
 

@@ -25,7 +25,7 @@ LONGEST_PAUSE = 20
 """The most that the pause between two lines of progress grows to, as a multiple of the first."""
 
 
-def _cells(beat: Heartbeat) -> list[str]:
+def _columns(beat: Heartbeat) -> list[str]:
     unit = "/s" if beat.task else " steps/s"
     speed = beat.speed and (f"{beat.speed:,.0f}" if beat.speed >= 100 else f"{beat.speed:.3g}")
     return [
@@ -39,7 +39,7 @@ def _cells(beat: Heartbeat) -> list[str]:
 
 
 def seconds_left(beats: Sequence[Heartbeat], runs_left: int) -> float | None:
-    """Of these workers, if the runs to come are like theirs. `runs_left` counts theirs too."""
+    """Estimates the time for `runs_left` runs, which include those of these workers."""
     training = [beat for beat in beats if beat.task is None]
     each = [b.seconds_a_run for b in beats if b.seconds_a_run is not None] or [
         beat.total / beat.speed for beat in training if beat.speed
@@ -60,16 +60,18 @@ def _outlook(beats: Sequence[Heartbeat], runs_left: int) -> list[str]:
 
 
 def worker_table(beats: Sequence[Heartbeat], runs_left: int) -> Table:
-    rows = [[*map(words, _cells(beat))] for beat in beats]
+    rows = [[*map(words, _columns(beat))] for beat in beats]
     return Table("workers", "Workers", HEADER, rows, _outlook(beats, runs_left))
 
 
 def worker_lines(beats: Sequence[Heartbeat], runs_left: int) -> list[str]:
-    def line(worker: str, run: str, done: str, speed: str, score: str, left: str) -> str:
+    """Returns a line for each worker's run, as a log shows it."""
+
+    def line(_worker: str, run: str, done: str, speed: str, score: str, left: str) -> str:
         facts = done, speed, score and f"validation {score}", left and f"{left} left"
         return f"{run}: {', '.join(filter(None, facts))}"
 
-    return [*(line(*_cells(beat)) for beat in beats), *_outlook(beats, runs_left)]
+    return [*(line(*_columns(beat)) for beat in beats), *_outlook(beats, runs_left)]
 
 
 def _live_table(beats: Sequence[Heartbeat], runs_left: int) -> rich_table.Table | Text:
@@ -81,16 +83,16 @@ def _live_table(beats: Sequence[Heartbeat], runs_left: int) -> rich_table.Table 
         # In a narrow window names fold, and numbers stay whole.
         table.add_column(name, overflow="fold", no_wrap=name not in ("worker", "run"))
     for beat in beats:
-        table.add_row(*map(Text, _cells(beat)))
+        table.add_row(*map(Text, _columns(beat)))
     return table
 
 
 class Board:
-    """Shows the workers of an order's runs, whoever started them and wherever they are."""
+    """Shows the workers of a work list's runs, whoever started them and wherever they are."""
 
     def __init__(self, order: Order, runs_left: int) -> None:
         self.runs_left = 0 if order.embed_only else runs_left
-        """For its user to keep up to date."""
+        """The caller keeps this up to date."""
         self._workspace = order.workspace
         self._keys = {key for job in order.jobs for key in job.cell.runs.values()}
         self._pause = float(progress.LOG_EVERY_SECONDS)

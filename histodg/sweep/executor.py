@@ -22,7 +22,7 @@ from histodg.runs.record import RunRecord, RunSpec
 from histodg.runs.store import Needs
 from histodg.sweep.backlog import Backlog
 from histodg.sweep.board import Board
-from histodg.sweep.heartbeat import Heart
+from histodg.sweep.heartbeat import HeartbeatWriter
 from histodg.sweep.leases import Devices, devices_for
 from histodg.sweep.ledger import Ledger
 from histodg.sweep.orders import Cell, Event, Job, Order
@@ -38,7 +38,7 @@ ROUTINE_PROGRESS = ("Embedded ", "[")
 def train_runs(
     specs: Sequence[RunSpec], settings: Settings, workspace: Workspace, workers: int | None = None
 ) -> None:
-    """When this returns, the run store holds every one of them."""
+    """Trains the runs that are missing, so that the run store holds every one of them."""
     backlog = Backlog(Order(workspace=workspace, jobs=_jobs_of(specs, settings, workspace)))
     # Under the user's torchrun, all ranks go on: the first alone knows what is missing.
     if not under_torchrun() or os.environ["RANK"] == "0":
@@ -58,7 +58,7 @@ def train_runs(
 
 
 def embed_for(specs: Sequence[RunSpec], settings: Settings, workspace: Workspace) -> None:
-    """When this returns, every feature that these frozen runs read is stored."""
+    """Embeds and stores the features that these frozen runs read, where they are missing."""
     if are_features_intact(workspace, plan_features(specs, settings, workspace)):
         return  # without waiting for a GPU
     distinct = list({(spec.method, *spec.held_out): spec for spec in specs}.values())
@@ -72,7 +72,7 @@ def embed_for(specs: Sequence[RunSpec], settings: Settings, workspace: Workspace
 
 
 def take_finished(workspace: Workspace, specs: Sequence[RunSpec], needs: Needs) -> None:
-    """Into the run store: what experiments hold, and the same training under another key."""
+    """Copies into the store the runs that experiments hold, or that exist under another key."""
     adopt_runs(workspace, [spec.key for spec in specs], needs)
     reuse_twins(workspace, specs, needs)
 
@@ -94,7 +94,7 @@ def announce(backlog: Backlog, what: str) -> None:
 
 
 def derive_variants(backlog: Backlog) -> None:
-    """Those that DVC does not keep: now, with every core, while no GPU waits for them."""
+    """Normalizes the shards that DVC does not keep, now, while no GPU is waiting for them."""
     for job in filter(backlog.missing, backlog.order.jobs):
         resolved = ResolvedMethod.of(job.cell.method, job.settings, backlog.workspace)
         try:
@@ -111,9 +111,9 @@ def execute(
     after_run: Callable[[str], None] = lambda experiment: None,
     wait_for_others: bool = True,
 ) -> None:
-    """In worker processes. Failures go to the cells' ledgers, and stop nothing else."""
+    """Trains in worker processes. A failure goes to its experiment's ledger, and stops no other."""
     board = Board(backlog.order, backlog.count())
-    supervisor = Supervisor(backlog, devices, _narrator(backlog, devices, board, after_run))
+    supervisor = Supervisor(backlog, devices, _event_handler(backlog, devices, board, after_run))
     with board.shown():
         supervisor.run(wait_for_others)
 
@@ -134,7 +134,7 @@ def _execute_or_fail(backlog: Backlog, devices: Devices) -> None:
 
 
 def _execute_here(backlog: Backlog, devices: Devices) -> None:
-    """A lone worker needs no process of its own, and so sees what the caller has registered."""
+    """Trains in this process, where a lone worker sees the plug-ins that the caller registered."""
     gpu, leased, said = 0, "", set[str]()
     with ExitStack() as stack:
         if devices.gpus and not under_torchrun():
@@ -145,8 +145,9 @@ def _execute_here(backlog: Backlog, devices: Devices) -> None:
             gpu, leased = devices.gpus.index(lease.gpus[0]), lease.gpus[0]
         world = stack.enter_context(join_world(gpu))
         board = Board(backlog.order, backlog.count())
-        hear = _narrator(backlog, devices, board, lambda _: None)
-        worker = Worker(backlog.order, world, hear, Heart(backlog.workspace, leased, logs=False))
+        on_event = _event_handler(backlog, devices, board, lambda _: None)
+        heartbeats = HeartbeatWriter(backlog.workspace, leased, logs=False)
+        worker = Worker(backlog.order, world, on_event, heartbeats)
         if world.rank == 0:
             stack.enter_context(board.shown())
         stack.enter_context(worker.watched())
@@ -154,12 +155,12 @@ def _execute_here(backlog: Backlog, devices: Devices) -> None:
             worker.work(job, name)
 
 
-def _narrator(
+def _event_handler(
     backlog: Backlog, devices: Devices, board: Board, after_run: Callable[[str], None]
 ) -> Callable[[Event], None]:
     total, seconds = board.runs_left, list[float]()
 
-    def hear(event: Event) -> None:
+    def on_event(event: Event) -> None:
         if event.kind in ("failed", "finished"):
             board.runs_left = max(board.runs_left - 1, 0)
         if event.kind == "failed":
@@ -176,7 +177,7 @@ def _narrator(
             board.say_progress(line, last=not board.runs_left)
             after_run(event.experiment)
 
-    return hear
+    return on_event
 
 
 def _jobs_of(specs: Sequence[RunSpec], settings: Settings, workspace: Workspace) -> list[Job]:

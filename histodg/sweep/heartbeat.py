@@ -26,6 +26,8 @@ BEATS_OF_SPEED = 60
 
 
 class Heartbeat(Stored):
+    """One worker's progress at one moment."""
+
     format: int = 1
     worker: str
     run: str
@@ -36,25 +38,30 @@ class Heartbeat(Stored):
     total: int = 0
     """0 while the run is being set up."""
     speed: float | None = None
-    """In the task's units a second, with the time of validation."""
+    """The task's units a second, counting the time that validation takes."""
     metric: Metric = "f1"
     score: float | None = None
-    """At the latest validation."""
+    """The score at the latest validation."""
     seconds_a_run: float | None = None
-    """The mean of this worker's finished runs."""
+    """The mean time of this worker's finished runs."""
 
     @property
     def seconds_left(self) -> float | None:
         return (self.total - self.done) / self.speed if self.speed else None
 
 
-class Heart:
-    """One worker's. Its lock, which a kill releases, tells readers that the worker lives."""
+class HeartbeatWriter:
+    """Writes this worker's progress to a file each second.
+
+    It holds a lock meanwhile, which a kill releases, so readers can tell that the worker is alive.
+    """
 
     def __init__(self, workspace: Workspace, gpus: str, *, logs: bool) -> None:
         """With `logs`, progress still writes its plain lines, for the log of the run."""
         host = os.uname().nodename.partition(".")[0]
-        self._worker = f"{host}:{os.getpid()}" + f" GPU {gpus}" * bool(gpus)
+        self._worker = f"{host}:{os.getpid()}"
+        if gpus:
+            self._worker += f" GPU {gpus}"
         self._file = _folder(workspace) / f"{uuid.uuid4().hex}.json"
         self._logs = logs
         self._now: tuple[str, str, Metric, Activity] | None = None
@@ -124,7 +131,7 @@ class Heart:
 
 
 def read_heartbeats(workspace: Workspace) -> list[Heartbeat]:
-    """Of the workers that live. What a killed one left is cleared away."""
+    """Returns the heartbeats of the workers that are alive, and removes those of killed ones."""
     found = []
     for file in _folder(workspace).glob("*.json"):
         with suppress(OSError, DamagedFile):

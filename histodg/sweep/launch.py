@@ -36,14 +36,16 @@ from histodg.workspace.dvc import build_shards
 
 
 class Launcher(Protocol):
-    """Gets the executor to a sweep's missing runs, somewhere."""
+    """Has a sweep's missing runs trained: here, in DVC's queue or on Slurm."""
 
     def launch(self, sweep: Sweep, backlog: Backlog) -> bool:
-        """Whether the work has ended when this returns."""
+        """Starts the work, and returns whether it has also ended."""
 
 
 @dataclass(frozen=True)
 class Local:
+    """Runs a sweep in worker processes on this machine."""
+
     devices: Devices
 
     def launch(self, sweep: Sweep, backlog: Backlog) -> bool:

@@ -15,7 +15,7 @@ from histodg.config import TrainSettings
 from histodg.errors import UserError
 
 MOST_CPU_WORKERS = 8
-"""By default. Each holds torch, and while it embeds a backbone too."""
+"""The most workers without `--workers`. Each holds torch in memory, and may hold a backbone."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,10 @@ class Lease:
 
 
 class Devices:
-    """By default as many workers as the GPUs allow. Without GPUs one, or one a core if frozen."""
+    """Decides how many workers run at once, and leases their GPUs or cores.
+
+    The default is as many as the GPUs allow. Without GPUs it is one, or one a core if frozen.
+    """
 
     def __init__(self, train: TrainSettings, workers: int | None = None) -> None:
         self.gpus, self.processes, self._chosen = visible_gpus(), train.processes, workers
@@ -49,8 +52,10 @@ class Devices:
         room = len(self.gpus) // self.processes * self.runs_per_gpu
         if self.gpus:
             usual = room
+        elif train.frozen:
+            usual = min(available_cores() // self.processes, MOST_CPU_WORKERS)
         else:
-            usual = min(available_cores() // self.processes, MOST_CPU_WORKERS) * train.frozen
+            usual = 1
         self.most_workers = workers or max(1, usual)
         if self.gpus and self.most_workers > room:
             needed = -(-self.most_workers * self.processes // self.runs_per_gpu)
@@ -64,7 +69,7 @@ class Devices:
             )
 
     def lease(self, first: bool) -> Lease | None:
-        """None while others hold the devices. Cores can be shared, so a first worker gets some."""
+        """Returns None while others hold the devices. A first worker may always share cores."""
         cores = max(1, available_cores() // self.most_workers)
         if self.gpus:
             taken = _take("gpu", self.gpus, self.processes, self.runs_per_gpu)
@@ -89,7 +94,7 @@ def devices_for(trains: Iterable[TrainSettings], workers: int | None) -> Devices
 
 
 def _take(kind: str, names: list[str], count: int, slots: int = 1) -> dict[str, BaseFileLock]:
-    """A slot on each of the `count` emptiest devices, or none.
+    """Locks a slot on each of the `count` emptiest devices, or none.
 
     Two takers that each held a part would wait for ever. A device is shared only by takers that
     ask for the same number of slots, so that no run gets more neighbours than it allows.

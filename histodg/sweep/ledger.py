@@ -10,7 +10,7 @@ from histodg.sweep.orders import Cell
 from histodg.workspace import Workspace
 
 WHOLE_CELL = "cell"
-"""In place of a run's key, for a failure that the cell's other runs would meet too."""
+"""Stands for a run's key in a failure that the experiment's other runs would meet too."""
 
 
 class Failure(Stored):
@@ -18,17 +18,19 @@ class Failure(Stored):
     what: str
     message: str
     log: str
-    """Relative to the workspace."""
+    """The log's path, relative to the workspace."""
 
 
-class Jobs(Stored):
+class SlurmJobs(Stored):
     format: int = 1
     logs: dict[str, str]
-    """By Slurm's job id."""
+    """The path of each job's log, by Slurm's job id."""
 
 
 @dataclass(frozen=True)
 class Ledger:
+    """The folder of one experiment's logs, failures and Slurm jobs."""
+
     workspace: Workspace
     cell: Cell
 
@@ -41,7 +43,7 @@ class Ledger:
         return self.folder / f"{run.rpartition('/')[2]}.log"
 
     def fail(self, key: str, what: str, message: str, log: Path | None = None) -> None:
-        """The first cause stands: other ranks fail only because one did."""
+        """Records a failure. The first cause stands, as other ranks fail only because one did."""
         if not self._failure(key).exists():
             relative = str(log.relative_to(self.workspace.main)) if log else ""
             Failure(what=what, message=message, log=relative).write(self._failure(key))
@@ -50,7 +52,7 @@ class Ledger:
         return self._failure(key).exists() or self._failure(WHOLE_CELL).exists()
 
     def failures(self) -> dict[str, Failure]:
-        """By the run's key, or WHOLE_CELL."""
+        """Returns the failures by their run's key, or by WHOLE_CELL."""
         found = {}
         for path in sorted(self.folder.glob("*.failed.json")):
             try:
@@ -61,15 +63,15 @@ class Ledger:
 
     def jobs(self) -> dict[str, str]:
         try:
-            return Jobs.read(self.folder / "jobs.json").logs
+            return SlurmJobs.read(self.folder / "jobs.json").logs
         except (DamagedFile, FileNotFoundError):
             return {}
 
     def set_jobs(self, logs: dict[str, str]) -> None:
-        Jobs(logs=logs).write(self.folder / "jobs.json")
+        SlurmJobs(logs=logs).write(self.folder / "jobs.json")
 
     def forget_failures(self) -> None:
-        """Before another try. The logs stay."""
+        """Clears the failures before another attempt. The logs stay."""
         for path in self.folder.glob("*.failed.json"):
             path.unlink(missing_ok=True)
 

@@ -13,7 +13,7 @@ from histodg.workspace import Workspace
 
 
 class Cell(BaseModel):
-    """One dataset and one method: one DVC experiment."""
+    """The runs of one method on one dataset, which become one DVC experiment."""
 
     dataset: str
     method: str
@@ -29,7 +29,7 @@ class Cell(BaseModel):
 
     @classmethod
     def of(cls, dataset: str, method: str, runs: dict[str, str], settings: Settings) -> "Cell":
-        """Named after its content, so that every clone knows it when it arrives."""
+        """Names the experiment after its content, so that every clone knows it when it arrives."""
         content = digest([runs, settings.report.identity()])[:8]
         name = re.sub(r"[^A-Za-z0-9_+-]", "_", f"{dataset}-{method}")[:120]
         return cls(dataset=dataset, method=method, experiment=f"{name}-{content}", runs=runs)
@@ -45,17 +45,21 @@ class Cell(BaseModel):
 
 
 class Job(BaseModel):
+    """An experiment with the settings that its runs are trained under."""
+
     cell: Cell
     settings: Settings
-    """With the cell's dataset and method."""
+    """The sweep's settings, with the experiment's dataset, method and changes."""
     unplanned: list[RunSpec] = []
     """Runs that the settings do not lead to, as those of a final fit."""
 
 
 class Order(BaseModel):
+    """The jobs that workers are given, and where they run."""
+
     workspace: Workspace
     jobs: list[Job]
-    """They share `train.processes`, and are finished in their order."""
+    """The jobs share `train.processes`, and are worked through in this order."""
     embed_only: bool = False
     nodes: Nodes | None = None
     cores: int | None = None
@@ -70,4 +74,4 @@ class Event(BaseModel):
     run: str
     text: str = ""
     seconds: float = 0
-    """Of a finished run, without embedding."""
+    """The time that a finished run took, without embedding."""

@@ -20,7 +20,7 @@ from histodg.sweep.ledger import WHOLE_CELL, Ledger
 from histodg.sweep.orders import Cell
 from histodg.sweep.plan import Sweep
 from histodg.sweep.recording import Recorder
-from histodg.sweep.supervisor import LIVES
+from histodg.sweep.supervisor import MOST_CRASHES
 from histodg.workspace import Workspace, dvc
 
 POLL_SECONDS = 1
@@ -30,6 +30,8 @@ START_SECONDS = 60
 
 @dataclass(frozen=True)
 class Queue:
+    """Runs a sweep through DVC's queue."""
+
     devices: Devices
 
     def launch(self, sweep: Sweep, backlog: Backlog) -> bool:
@@ -41,7 +43,7 @@ class Queue:
         for cell in sweep.cells:
             Ledger(workspace, cell).reset()
         waiting = list(cells)
-        for _ in range(LIVES):
+        for _ in range(MOST_CRASHES):
             if not waiting:
                 break
             self._queue(workspace, sweep, {name: cells[name] for name in waiting})
@@ -86,7 +88,7 @@ def require_queue(workspace: Workspace) -> None:
 
 
 def overrides(old: Mapping[str, object], new: Mapping[str, object], at: str = "") -> Iterator[str]:
-    """The values of DVC's -S that turn one params.yaml into another.
+    """Yields the values of DVC's -S that turn one params.yaml into another.
 
     A plain `name={...}` would merge mappings, and refuse a name that the file lacks.
     """
@@ -103,7 +105,7 @@ def overrides(old: Mapping[str, object], new: Mapping[str, object], at: str = ""
 
 
 def _literal(value: object) -> str:
-    """In Hydra's grammar, which DVC uses."""
+    """Writes a value in Hydra's grammar, which DVC uses."""
     if isinstance(value, Mapping):
         return "{" + ",".join(f"{name}:{_literal(item)}" for name, item in value.items()) + "}"
     if isinstance(value, list):
@@ -115,7 +117,7 @@ def _literal(value: object) -> str:
 
 
 def _escape(match: re.Match[str]) -> str:
-    """Backslashes count only before a quote, an interpolation or the end."""
+    """Doubles the backslashes, which count only before a quote, an interpolation or the end."""
     return match[1] * 2 + (match[2] and f"\\{match[2]}")
 
 
@@ -127,7 +129,7 @@ def _track_pipeline(workspace: Workspace) -> None:
 
 
 def _follow(backlog: Backlog, names: list[str], board: Board) -> None:
-    """Until these are experiments, or the queue has no worker left."""
+    """Waits until these experiments are recorded, or the queue has no worker left."""
     workspace, pending = backlog.workspace, set(names)
     total = board.runs_left
     patience = time.monotonic() + START_SECONDS

@@ -23,12 +23,12 @@ class QueuedExperiment:
     dataset: str
     algorithms: str
     runs: int | None
-    """Known once its train stage has started."""
+    """The number of its runs, which is known once its train stage has started."""
     finished: int | None
 
 
 def started_plan(workspace: Workspace, experiment: str) -> Path:
-    """Where an experiment's train stage says which runs it wants."""
+    """Returns the file in which an experiment's train stage says which runs it wants."""
     return workspace.local / "started" / f"{experiment}.json"
 
 
@@ -38,7 +38,7 @@ def queued_experiments(workspace: Workspace) -> list[QueuedExperiment]:
         if task.state == "success" or (task.state == "failed" and task.name in recorded):
             continue
         params = parse_yaml(git(workspace.main, "show", f"{task.commit}:params.yaml"))
-        methods = params.get("algorithms")
+        methods = params.get("algorithms") or "the default ones"
         methods = ", ".join(map(str, methods)) if isinstance(methods, list) else str(methods)
         runs = finished = None
         with suppress(FileNotFoundError, DamagedFile):

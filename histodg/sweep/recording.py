@@ -33,6 +33,8 @@ from histodg.workspace.watched import write_digests
 
 
 class Recorder:
+    """Saves each of a sweep's experiments in DVC, once its runs are finished."""
+
     def __init__(self, sweep: Sweep, backlog: Backlog) -> None:
         self.sweep, self.backlog, self.workspace = sweep, backlog, backlog.workspace
         recorded = experiment_names(self.workspace.main)
@@ -91,7 +93,7 @@ def take_snapshot(workspace: Workspace) -> str:
 
 
 def _content(path: Path) -> str | None:
-    """None for a submodule, which stays as the baseline has it."""
+    """Returns a digest or a link's target. A submodule gives None, and stays as it is committed."""
     if path.is_symlink():
         return str(path.readlink())
     return file_digest(path) if path.is_file() else None

@@ -16,7 +16,10 @@ from histodg.workspace import Workspace
 
 
 def screened_sweeps(workspace: Workspace, whole: Sweep) -> Iterator[Sweep]:
-    """Each must be finished before the next is asked for. A dropped method keeps its last cell."""
+    """Yields the rounds, each of which must be finished before the next is asked for.
+
+    A method that is dropped keeps the experiment of its last round.
+    """
     design = whole.settings.sweep
     ladder = rungs(design.draws, design.trials)
     alive, dropped = whole.cells, list[Cell]()
@@ -49,7 +52,7 @@ def _at(rung: Rung, cell: Cell, whole: Sweep, workspace: Workspace) -> Cell:
 
 
 def _survivors(cells: list[Cell], dataset: str, whole: Sweep, workspace: Workspace) -> list[Cell]:
-    """By these cells' runs alone, so that a resumed sweep decides as the first did."""
+    """Ranks by this round's runs alone, so that a resumed sweep decides as the first did."""
     cells, finder = [cell for cell in cells if cell.dataset == dataset], RunFinder(workspace)
     records = finder.records(key for cell in cells for key in cell.runs.values())
     settings = whole.settings_of(cells[0])

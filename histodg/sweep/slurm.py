@@ -56,7 +56,7 @@ class SlurmLauncher:
         return self.wait or not jobs
 
     def _send(self, sweep: Sweep, backlog: Backlog) -> set[str]:
-        """The ids of the sweep's jobs, with those that an earlier command submitted."""
+        """Submits what is missing. Returns the jobs' ids, with those of an earlier command."""
         workspace = backlog.workspace
         with FileLock(workspace.local / "slurm.lock"):
             active, recorder, idle, ids = active_jobs(), Recorder(sweep, backlog), [], set()
@@ -94,7 +94,7 @@ def parse_minutes(text: str) -> int:
 class CellJob:
     workspace: Workspace
     sweep: str
-    """As JSON, with this job's cell alone."""
+    """The sweep as JSON, with this job's experiment alone."""
 
     def __call__(self) -> None:
         with program():
@@ -115,7 +115,7 @@ class CellJob:
 
 
 def _devices(train: TrainSettings, nodes: Nodes | None) -> Devices:
-    """One worker, or as many as share the job's one GPU."""
+    """Returns devices for one worker, or for as many as share the job's one GPU."""
     if nodes:
         train = train.model_copy(update={"runs_per_gpu": 1})
     return Devices(train, Devices(train, 1).runs_per_gpu)
@@ -151,7 +151,7 @@ def _options(resources: Slurm) -> dict[str, str | bool]:
 def _submit(
     sweep: Sweep, backlog: Backlog, todo: list[Job], resources: Slurm, at_once: int | None
 ) -> set[str]:
-    """One job a cell, or several where `at_once` is more than the cells."""
+    """Submits a job for each experiment, or several where `at_once` exceeds their number."""
     from submitit import SlurmExecutor
     from submitit.core.utils import FailedJobError
     from submitit.helpers import clean_env

@@ -14,7 +14,7 @@ def require_slurm() -> None:
 
 
 def active_jobs() -> set[str]:
-    """The ids of this user's waiting and running jobs."""
+    """Returns the ids of this user's waiting and running jobs."""
     require_slurm()
     command = ["squeue", "--noheader", "--array", "--all", f"--user={os.getuid()}", "--format=%i"]
     done = subprocess.run(command, capture_output=True, text=True)

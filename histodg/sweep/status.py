@@ -53,11 +53,11 @@ def _serves(outcome: _Outcome, stored: StoredRun, needs: Needs) -> bool:
 class CellStatus:
     cell: Cell
     states: dict[str, str]
-    """One of STATES, by the run's name."""
+    """The state of each run by its name, which is one of STATES."""
     failures: list[Failure]
     recorded: bool
     jobs: list[str]
-    """Those that Slurm still has."""
+    """The ids of the jobs that Slurm still has."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class Status:
     queue: list[QueuedExperiment] = field(default_factory=list)
     hint: str = ""
     workers: list[Heartbeat] = field(default_factory=list)
-    """All that are at work in this workspace, whatever started them."""
+    """Every worker in this workspace, whatever started them."""
 
     @property
     def summary(self) -> str:
@@ -85,13 +85,13 @@ class Status:
             lines += [*failure_lines(self.cells), totals(self.cells)]
         if self.workers:
             table = text_table(worker_table(self.workers, self._runs_left()))
-            lines.append("\n" * bool(lines) + table.rstrip())
+            lines.append(f"\n{table.rstrip()}" if lines else table.rstrip())
         return "\n".join(filter(None, [*lines, self.hint]))
 
     __repr__ = __str__
 
     def _runs_left(self) -> int:
-        """0 if some worker is at other runs, as their number is then unknown."""
+        """Counts the unfinished runs, or gives 0 for unknown if a worker has other runs."""
         states = {s.cell.runs[name]: state for s in self.cells for name, state in s.states.items()}
         if any(worker.key not in states for worker in self.workers):
             return 0

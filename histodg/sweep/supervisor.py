@@ -1,4 +1,4 @@
-"""Keeping worker processes at an order: one for each device that can be leased."""
+"""Keeping worker processes running on a work list, one for each device that can be leased."""
 
 import errno
 import os
@@ -25,20 +25,20 @@ from histodg.sweep.ledger import Ledger
 from histodg.sweep.orders import Event
 from histodg.training.memory import FOR_THE_HOST
 
-LIVES = 2
-"""The deaths after which a run counts as failed, or a worker that cannot start is given up."""
+MOST_CRASHES = 2
+"""The crashes after which a run counts as failed, or a worker that cannot start is given up."""
 ASKED_TO_STOP = (-signal.SIGTERM, 130)
 """Exit codes that are no fault of the run, as when Slurm announces a pre-emption."""
 WAITING_FOR_GPUS = "Waiting for a GPU: your other runs are using them all."
 
 
 @dataclass
-class _Child:
+class _WorkerProcess:
     process: "subprocess.Popen[bytes]"
     lease: Lease
     log: Path
     unread: bytes = b""
-    last: Event | None = None
+    last_event: Event | None = None
 
     def stop(self, how: signal.Signals) -> None:
         with suppress(ProcessLookupError, PermissionError):
@@ -48,48 +48,55 @@ class _Child:
 class Supervisor:
     """Starts workers while there are runs and devices for them, and replaces those that die."""
 
-    def __init__(self, backlog: Backlog, devices: Devices, hear: Callable[[Event], None]) -> None:
-        self.backlog, self.order, self.devices, self.hear = backlog, backlog.order, devices, hear
+    def __init__(
+        self, backlog: Backlog, devices: Devices, on_event: Callable[[Event], None]
+    ) -> None:
+        self.backlog, self.order, self.devices, self.on_event = (
+            backlog,
+            backlog.order,
+            devices,
+            on_event,
+        )
         self._selector = selectors.DefaultSelector()
-        self._deaths: Counter[str] = Counter()
-        """By a run's key."""
-        self._false_starts = 0
-        self._last_words = ""
+        self._crashes: Counter[str] = Counter()
+        """How often each run's worker has crashed, by the run's key."""
+        self._failed_starts = 0
+        self._last_error = ""
         self._closed = False
-        """No further worker is started."""
+        """Once this is set, no further worker is started."""
         self._said: set[str] = set()
 
     @property
-    def _children(self) -> list[_Child]:
+    def _workers(self) -> list[_WorkerProcess]:
         return [key.data for key in self._selector.get_map().values()]
 
     def run(self, wait_for_others: bool) -> None:
         with tempfile.TemporaryDirectory() as folder:
             try:
-                while self._hire(Path(folder), wait_for_others) or self._children:
+                while self._start_workers(Path(folder), wait_for_others) or self._workers:
                     self._listen()
             finally:
-                for child in self._children:
-                    child.stop(signal.SIGTERM)
-                for child in self._children:
-                    self._bury(child)
-        if self._closed and self._last_words:
-            raise UserError(self._last_words)
+                for worker in self._workers:
+                    worker.stop(signal.SIGTERM)
+                for worker in self._workers:
+                    self._reap(worker)
+        if self._closed and self._last_error:
+            raise UserError(self._last_error)
 
-    def _hire(self, folder: Path, wait_for_others: bool) -> bool:
-        """Whether there is work left to wait for."""
+    def _start_workers(self, folder: Path, wait_for_others: bool) -> bool:
+        """Starts a worker for each free device. Returns whether there is work left to wait for."""
         most, backlog = self.devices.most_workers, self.backlog
-        if self._closed or not (vacant := most - len(self._children)):
+        if self._closed or not (vacant := most - len(self._workers)):
             return False
         # Every node must come to the rendezvous, and every embedder goes through all the runs.
         if not (self.order.nodes or self.order.embed_only):
             free = (run for run in backlog.open_runs() if not backlog.stored(*run).is_claimed())
-            starting = sum(child.last is None for child in self._children)
+            starting = sum(worker.last_event is None for worker in self._workers)
             vacant = min(vacant, len(list(islice(free, most))) - starting)
         for _ in range(vacant):
-            if lease := self.devices.lease(first=not self._children):
+            if lease := self.devices.lease(first=not self._workers):
                 self._start(lease, folder)
-        if self._children:
+        if self._workers:
             self._closed = self.order.nodes is not None
         elif vacant > 0:
             say_once(WAITING_FOR_GPUS, self._said)
@@ -116,63 +123,67 @@ class Supervisor:
                 start_new_session=True,
             )
         assert process.stdout is not None
-        self._selector.register(process.stdout, selectors.EVENT_READ, _Child(process, lease, log))
+        self._selector.register(
+            process.stdout, selectors.EVENT_READ, _WorkerProcess(process, lease, log)
+        )
 
     def _listen(self) -> None:
         for key, _ in self._selector.select(timeout=1):
-            child: _Child = key.data
+            worker: _WorkerProcess = key.data
             if received := os.read(key.fd, 1 << 16):
-                *lines, child.unread = (child.unread + received).split(b"\n")
+                *lines, worker.unread = (worker.unread + received).split(b"\n")
                 for line in lines:
-                    self._read(child, line)
-            elif (code := self._bury(child)) not in (0, *ASKED_TO_STOP):
-                self._mourn(child, code)
+                    self._read(worker, line)
+            elif (code := self._reap(worker)) not in (0, *ASKED_TO_STOP):
+                self._record_crash(worker, code)
             elif self.order.embed_only and not code:
-                self._closed, self._last_words = True, ""
+                self._closed, self._last_error = True, ""
         # The loaders of a killed worker would keep its pipe open, and its run claimed.
-        for child in self._children:
-            if child.process.poll() is not None:
-                child.stop(signal.SIGKILL)
+        for worker in self._workers:
+            if worker.process.poll() is not None:
+                worker.stop(signal.SIGKILL)
 
-    def _read(self, child: _Child, line: bytes) -> None:
+    def _read(self, worker: _WorkerProcess, line: bytes) -> None:
         try:
-            child.last = event = Event.model_validate_json(line)
+            worker.last_event = event = Event.model_validate_json(line)
         except ValidationError:  # a library that prints when it is imported
             return
         if event.kind == "disk-full":
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         if event.kind == "finished":
-            self._false_starts = 0
-        self.hear(event)
+            self._failed_starts = 0
+        self.on_event(event)
 
-    def _bury(self, child: _Child) -> int:
-        assert child.process.stdout is not None
-        self._selector.unregister(child.process.stdout)
+    def _reap(self, worker: _WorkerProcess) -> int:
+        """Waits for a worker to end, releases its devices and returns its exit code."""
+        assert worker.process.stdout is not None
+        self._selector.unregister(worker.process.stdout)
         with suppress(subprocess.TimeoutExpired):
-            child.process.wait(30)
-        child.stop(signal.SIGKILL)
-        child.process.stdout.close()
-        code = child.process.wait()
-        child.lease.release()
-        if code in (0, *ASKED_TO_STOP) and not child.log.stat().st_size:
-            child.log.unlink()
+            worker.process.wait(30)
+        worker.stop(signal.SIGKILL)
+        worker.process.stdout.close()
+        code = worker.process.wait()
+        worker.lease.release()
+        if code in (0, *ASKED_TO_STOP) and not worker.log.stat().st_size:
+            worker.log.unlink()
         return code
 
-    def _mourn(self, child: _Child, code: int) -> None:
+    def _record_crash(self, worker: _WorkerProcess, code: int) -> None:
+        """Counts a crash against the worker's run, or against starting if it had none."""
         how = f"signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exit code {code}"
-        self._last_words = f"A worker ended with {how}. See {child.log}."
-        if (event := child.last) is None or event.kind == "finished":
-            say(self._last_words)
-            self._false_starts += 1
-            self._closed |= self._false_starts >= LIVES * self.devices.most_workers
+        self._last_error = f"A worker ended with {how}. See {worker.log}."
+        if (event := worker.last_event) is None or event.kind == "finished":
+            say(self._last_error)
+            self._failed_starts += 1
+            self._closed |= self._failed_starts >= MOST_CRASHES * self.devices.most_workers
             return
         (cell,) = (job.cell for job in self.order.jobs if job.cell.experiment == event.experiment)
         ledger, key = Ledger(self.order.workspace, cell), cell.runs[event.run]
         if not ledger.has_failed(key):
             say(f"{event.run}: its worker ended with {how}.")
-            self._deaths[key] += 1
-            if self._deaths[key] >= LIVES or self.order.nodes:
+            self._crashes[key] += 1
+            if self._crashes[key] >= MOST_CRASHES or self.order.nodes:
                 message = f"Its worker ended with {how}, perhaps for lack of memory. {FOR_THE_HOST}"
                 ledger.fail(key, event.run, message, ledger.log(event.run))
         if self.order.embed_only and ledger.has_failed(key):  # another would begin with the same
-            self._closed, self._last_words = True, ""
+            self._closed, self._last_error = True, ""

@@ -9,28 +9,30 @@ from histodg.errors import UserError
 from histodg.planning.specs import plan_runs
 from histodg.runs.record import RunSpec
 from histodg.sweep.backlog import Backlog
-from histodg.sweep.heartbeat import Heart
+from histodg.sweep.heartbeat import HeartbeatWriter
 from histodg.sweep.orders import Event, Job, Order
 from histodg.training.memory import advising, embedding_advice, training_advice
 from histodg.training.runner import Runner, summary
 
 
 class Worker:
+    """Claims and trains the runs of a work list, one at a time."""
+
     def __init__(
-        self, order: Order, world: World, tell: Callable[[Event], None], heart: Heart
+        self, order: Order, world: World, tell: Callable[[Event], None], heartbeats: HeartbeatWriter
     ) -> None:
-        self.order, self.world, self.tell, self._heart = order, world, tell, heart
+        self.order, self.world, self.tell, self._heartbeats = order, world, tell, heartbeats
         self._backlog = Backlog(order)
         self._jobs = {job.cell.experiment: job for job in order.jobs}
         self._runner: Runner | None = None
         self._specs: dict[str, RunSpec] = {}
 
     def watched(self) -> AbstractContextManager[None]:
-        """The first rank speaks for all."""
-        return self._heart.beating() if self.world.rank == 0 else nullcontext()
+        """Writes heartbeats during the block. Only the first rank does."""
+        return self._heartbeats.beating() if self.world.rank == 0 else nullcontext()
 
     def runs(self, wait_for_others: bool = False) -> Iterator[tuple[Job, str]]:
-        """The same on every rank. A run stays claimed until the next is asked for."""
+        """Yields the same runs on every rank. Each stays claimed until the next is asked for."""
         claims = self._claims(wait_for_others) if self.world.rank == 0 else iter(())
         while (task := self.world.broadcast(next(claims, None))) is not None:
             if task:
@@ -38,7 +40,9 @@ class Worker:
 
     def work(self, job: Job, name: str) -> None:
         """Train the run, from its checkpoint if it has one, and store it."""
-        with self._heart.at_work(name, job.cell.runs[name], job.settings.report.selection_metric):
+        with self._heartbeats.at_work(
+            name, job.cell.runs[name], job.settings.report.selection_metric
+        ):
             self._work(job, name)
 
     def _work(self, job: Job, name: str) -> None:
@@ -58,7 +62,7 @@ class Worker:
             if self._backlog.stored(job, name).finished() is None:
                 raise RuntimeError("The run's record cannot be read back.")
             seconds = time.monotonic() - started
-            self._heart.finished(seconds)
+            self._heartbeats.finished(seconds)
             news = {
                 "kind": "finished",
                 "text": summary(record, job.settings.report.selection_metric),
@@ -83,14 +87,14 @@ class Worker:
             yield ()  # or the other ranks would time out in their broadcast
 
     def _runner_for(self, job: Job) -> Runner:
-        """Kept from one method to the next, with the index that it has read."""
+        """Returns a runner. It is kept from one method to the next, to read the index once."""
         settings = job.settings.model_copy(update={"algorithms": ["ERM"]})
         if self._runner is None or self._runner.settings != settings:
             self._runner = Runner(settings, self.order.workspace, self.world, self.order.cores)
         return self._runner
 
     def _spec(self, job: Job, name: str) -> RunSpec:
-        """Planned again, so that a run is never stored under the key of other code or data."""
+        """Plans the run again, so that it is never stored under the key of other code or data."""
         if (key := job.cell.runs[name]) not in self._specs:
             specs = job.unplanned or plan_runs(job.settings, self.order.workspace)
             self._specs = {spec.key: spec for spec in specs}

@@ -15,7 +15,7 @@ from histodg._util.processes import PARENT_VARIABLE, exit_with_parent, under_tor
 from histodg._util.program import program
 from histodg._util.progress import say
 from histodg.errors import UserError
-from histodg.sweep.heartbeat import Heart
+from histodg.sweep.heartbeat import HeartbeatWriter
 from histodg.sweep.ledger import WHOLE_CELL, Ledger, is_disk_full, one_line
 from histodg.sweep.orders import Event, Job, Order
 
@@ -40,8 +40,9 @@ def main(file: Path) -> None:
     events = os.dup(1)
     os.dup2(2, 1)
     with join_world() as world:
-        heart = Heart(order.workspace, os.environ.get("CUDA_VISIBLE_DEVICES", ""), logs=True)
-        worker = Worker(order, world, partial(_send, events), heart)
+        gpus = os.environ.get("CUDA_VISIBLE_DEVICES", "")
+        heartbeats = HeartbeatWriter(order.workspace, gpus, logs=True)
+        worker = Worker(order, world, partial(_send, events), heartbeats)
         with worker.watched():
             for job, name in worker.runs():
                 _attempt(worker, job, name)
@@ -92,7 +93,7 @@ def _place(world: "World") -> str:
 
 @contextmanager
 def _output_to(log: Path) -> Iterator[None]:
-    """By descriptor, so that the last words of native code are in the run's log too."""
+    """Redirects the file descriptors, so that the errors of native code reach the log too."""
     before = os.dup(2)
     try:
         with log.open("ab") as file:

@@ -40,7 +40,7 @@ gc.freeze()
 
 
 def stage_environment() -> dict[str, str]:
-    """Stages call `python`, which must be this one even where its environment is not active."""
+    """Returns an environment in which the `python` that stages call is this one."""
     return {**os.environ, "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
 
 
@@ -152,7 +152,7 @@ def build_shards(
 
 
 def untracked_pipeline_files(workspace: Workspace) -> list[str]:
-    """Those that an experiment cannot be repeated without."""
+    """Returns the untracked files that an experiment cannot be repeated without."""
     places = ("dvc.yaml", "stages", "plugins", "data/dvc.*", "data/sources", "data/watched")
     listed = git(workspace.root, "ls-files", "-z", "--others", "--exclude-standard", "--", *places)
     return [name for name in listed.split("\0") if name]
@@ -231,7 +231,7 @@ def queue_tasks(workspace: Workspace) -> list[Task]:
 
 
 def queue_workers(workspace: Workspace) -> list[str]:
-    """For each live worker, the command line of its task. DVC's own count fails under load."""
+    """Returns the command line of each live worker's task. DVC's own count fails under load."""
     import psutil
 
     workers = {}
@@ -256,9 +256,9 @@ def start_queue(workspace: Workspace, workers: int) -> None:
 
 def clear_tasks(workspace: Workspace, tasks: Sequence[Task]) -> None:
     """Remove tasks that are not running. What a dead one's worker left running is ended."""
-    for task in tasks:
-        # The first ends what is left, and the second then marks the task as failed.
-        for _ in range(2 * (task.state == "dead")):
+    for task in (task for task in tasks if task.state == "dead"):
+        # The first kill ends what is left, and the second then marks the task as failed.
+        for _ in range(2):
             with suppress(UserError):
                 ask_dvc(workspace.main, ["queue", "kill", "--force", task.commit])
     if tasks:
@@ -269,14 +269,14 @@ def clear_tasks(workspace: Workspace, tasks: Sequence[Task]) -> None:
 
 
 def dvc_version() -> str:
-    """Loads what the commands need, so that a broken installation shows."""
+    """Returns DVC's version, after loading enough of it for a broken installation to show."""
     import dvc.api
 
     return str(dvc.__version__)
 
 
 def dvc_config(root: Path, level: str | None = None) -> dict[str, Any]:
-    """Of one level, or the workspace's with its local, the user's and the system's merged in."""
+    """Returns DVC's settings of one level, or by default those of all levels merged."""
     from dvc.config import Config, ConfigError
 
     try:
@@ -300,13 +300,13 @@ def default_remote(root: Path) -> str | None:
 
 
 def own_default_remote(root: Path) -> str | None:
-    """Not one from the user's or the system's settings, which other projects share."""
+    """Returns the default remote, unless it comes from settings that other projects share."""
     names = (dvc_config(root, level)["core"].get("remote") for level in ("local", "repo"))
     return next(filter(None, names), None)
 
 
 def open_remote(root: Path, name: str) -> tuple[Any, str]:
-    """DVC's file system, and the remote's path in it."""
+    """Returns DVC's file system, and the remote's path in it."""
     from dvc.exceptions import DvcException
     from dvc.fs import get_cloud_fs
 

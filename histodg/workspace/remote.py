@@ -29,7 +29,7 @@ def refuses_access(error: Exception) -> bool:
 
 @dataclass(frozen=True)
 class Remote:
-    """Holds no connection and no credential, so it can be handed to worker processes."""
+    """A DVC remote. It holds no connection or credential, so it can be sent to other processes."""
 
     root: Path
     name: str
@@ -40,14 +40,14 @@ class Remote:
         return cls(root, name) if name else None
 
     def connect(self) -> tuple[Any, str]:
-        """DVC's file system, and the remote's path in it."""
+        """Returns DVC's file system, and the remote's path in it."""
         connection = _connect(self, os.getpid())
         return connection.filesystem, connection.base
 
     def read(
         self, md5: str, start: int, stop: int, what: str, cancel: threading.Event | None = None
     ) -> bytes:
-        """A range of a file, or less if the file is shorter. `what` names it in errors."""
+        """Reads a range of a file, or less if the file is shorter. `what` names it in errors."""
         deadline, pause = math.inf, 0.25
         while True:
             try:
@@ -88,8 +88,11 @@ class Cancelled(Exception):
 
 
 class _Connection:
-    """Its first request goes alone. s3fs replaces a client that has sent nothing yet, so threads
-    that start together would go on replacing each other's, at a third of a second each."""
+    """A file system whose first request goes alone.
+
+    s3fs replaces a client that has sent nothing yet, so threads that start together would go on
+    replacing each other's, at a third of a second each.
+    """
 
     def __init__(self, filesystem: Any, base: str) -> None:
         self.filesystem, self.base = filesystem, base
@@ -107,5 +110,5 @@ class _Connection:
 
 @functools.cache
 def _connect(remote: Remote, process: int) -> _Connection:
-    """One connection a process, since none survives a fork."""
+    """Opens one connection for each process, since none survives a fork."""
     return _Connection(*open_remote(remote.root, remote.name))

@@ -35,7 +35,7 @@ def create_workspace(directory: Path | str) -> Workspace:
 
 
 def workspace_if_any() -> Workspace | None:
-    """For the commands that also work outside a workspace."""
+    """Returns the workspace around the current folder, for commands that also work outside one."""
     try:
         return Workspace.find()
     except UserError:

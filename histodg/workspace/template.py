@@ -23,7 +23,7 @@ STARTING_FILES = (
     "plugins/README.md",
     ".dvc/config",
 )
-"""Written once, and then the user's or the pipeline's."""
+"""The files that are written once, and then belong to the user or the pipeline."""
 README = "README.md"
 EDITIONS_FILE = ".histodg-template.json"
 
@@ -40,7 +40,7 @@ class Editions(Stored):
 
 
 def template_files(patterns: tuple[str, ...]) -> dict[str, str]:
-    """A wheel carries a copy of the files; an editable install uses those of its checkout."""
+    """Reads the template's files, from a wheel's copy or from an editable install's checkout."""
     package = Path(__file__).parents[1]
     root = package / "template" if (package / "template").is_dir() else package.parent
     files = sorted(file for pattern in patterns for file in root.glob(pattern))

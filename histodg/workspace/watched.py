@@ -47,7 +47,7 @@ def _update(workspace: Workspace, name: str, text: str) -> None:
 
 
 def _files(root: Path, name: str) -> list[Path]:
-    """A file, or those of a Hugging Face model's folder. Most names are neither."""
+    """Returns the named file, or those of a Hugging Face model's folder. Most names give none."""
     path = root / Path(name).expanduser()
     places = path.iterdir() if (path / "config.json").is_file() else [path]
     return [place for place in places if place.is_file()]

@@ -14,7 +14,7 @@ from histodg._util.progress import progress, show_validation
 from histodg.planning.specs import plan_runs
 from histodg.sweep.board import Board, _live_table, seconds_left, worker_lines
 from histodg.sweep.executor import train_runs
-from histodg.sweep.heartbeat import Heart, Heartbeat, read_heartbeats
+from histodg.sweep.heartbeat import Heartbeat, HeartbeatWriter, read_heartbeats
 from histodg.sweep.orders import Order
 from histodg.sweep.status import read_status
 from histodg.training.loop import Trainer
@@ -23,9 +23,9 @@ WORKER = """
 import sys
 from pathlib import Path
 from histodg._util.progress import progress, show_validation
-from histodg.sweep.heartbeat import Heart
+from histodg.sweep.heartbeat import HeartbeatWriter
 from histodg.workspace import Workspace
-heart = Heart(Workspace.open(Path(sys.argv[1])), "3", logs=False)
+heart = HeartbeatWriter(Workspace.open(Path(sys.argv[1])), "3", logs=False)
 with heart.beating(), heart.at_work("d/ERM/a", "k", "auroc"), progress("d/ERM/a", 500) as advance:
     advance(100)
     show_validation({"auroc": 0.912}.get)
@@ -41,7 +41,7 @@ def beat(**changes):
 def test_speed_counts_from_where_a_run_resumed_and_forgets_a_slow_start(packed, monkeypatch):
     clock = [0.0]
     monkeypatch.setattr("time.monotonic", lambda: clock[0])
-    heart = Heart(packed, "", logs=False)
+    heart = HeartbeatWriter(packed, "", logs=False)
     with heart.at_work("run", "k", "f1"):
         assert worker_lines([heart.heartbeat()], 1)[0].endswith("run: preparing")
         with progress("run", 5000, done=1000) as advance:
@@ -106,7 +106,7 @@ def test_status_shows_another_process_until_it_is_killed(workspace):
 def test_runs_between_two_beats_write_nothing(packed, monkeypatch):
     monkeypatch.setattr("histodg.sweep.heartbeat.BEAT_SECONDS", 3600)
     monkeypatch.setattr(Heartbeat, "write", lambda beat, path: written.append(path))
-    heart, written = Heart(packed, "", logs=False), []
+    heart, written = HeartbeatWriter(packed, "", logs=False), []
     with heart.beating():
         for run in "abc":
             with heart.at_work(run, run, "f1"), progress(run, 5) as advance:
@@ -115,7 +115,7 @@ def test_runs_between_two_beats_write_nothing(packed, monkeypatch):
 
 
 def test_a_worker_stays_in_view_between_two_runs_but_not_while_it_waits(packed):
-    heart, shown = Heart(packed, "", logs=False), []
+    heart, shown = HeartbeatWriter(packed, "", logs=False), []
     beats = [beat(), None, beat(), None, None]
     heart.heartbeat = lambda: beats.pop(0)
 
