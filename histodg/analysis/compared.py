@@ -51,7 +51,7 @@ def value_text(value: Value | None) -> str:
 
 
 def setting_of(spec: RunSpec, setting: str) -> Value | None:
-    """None where the setting does not shape this run."""
+    """Read a setting's value from a run. It is None where the setting does not shape the run."""
     if setting == SSL_WEIGHTS:
         # Runs record a digest of the weights, and not their path.
         return spec.code.method[:8] if spec.backbone == "SSL" else None
@@ -142,7 +142,7 @@ def _is_set_for_some(records: Sequence[RunRecord], setting: str) -> bool:
 def usual_rows(
     specs: Iterable[RunSpec], compared: Sequence[str], usual: Mapping[str, object]
 ) -> dict[str, str]:
-    """By method, the row that its others are measured from: nearest to `usual`, or the lowest."""
+    """Choose each method's own baseline: its row nearest to `usual`, or else its lowest."""
 
     def distance(spec: RunSpec) -> list[tuple[bool, Value]]:
         own = settings_of(spec, compared).items()

@@ -56,7 +56,7 @@ Line = dict[str, Any]
 
 
 def read_domainbed(folder: Path) -> Gathered:
-    """A run without DomainBed's `done` file counts as missing, since it may be cut short."""
+    """Read a sweep's runs. One without a `done` file may be cut short, and counts as missing."""
     files = sorted(folder.rglob(RESULTS_FILE))
     if not files:
         raise UserError(f"{folder} holds no {RESULTS_FILE}. Name a sweep's --output_dir.")

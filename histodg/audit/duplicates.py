@@ -30,7 +30,7 @@ class Copies(NamedTuple):
 
 
 def duplicate_sets(image_of: Callable[[int], Image], count: int) -> list[Copies]:
-    """Rows of the index. Hashes pick the patches worth comparing, and their pixels decide."""
+    """Find the sets of copies. Hashes pick the patches worth comparing, and their pixels decide."""
     hashes = b"".join(in_chunks("Hashing patches", partial(_hash, image_of), range(count), 5000))
     cluster = pd.Series(near_clusters(as_hashes(hashes)).of_row)
     suspects = cluster[cluster.duplicated(keep=False)]
@@ -59,7 +59,7 @@ def _hash(image_of: Callable[[int], Image], row: int) -> bytes:
 
 
 def _detail(image: Image) -> NDArray[np.float32]:
-    """Without the broad shading, in which any two patches of a tissue's edge agree."""
+    """Remove the broad shading, in which any two patches of a tissue's edge agree."""
     grey = _thumbnail(image)
     detail = cv2.GaussianBlur(grey, (0, 0), 0.7) - cv2.GaussianBlur(grey, (0, 0), 2)
     return np.asarray(detail / max(float(np.linalg.norm(detail)), 1e-6), np.float32)

@@ -22,7 +22,7 @@ Codes = NDArray[np.intp]
 class EncoderScores:
     name: str
     robustness: float | None
-    """None if no neighbour differs in just one of class and site."""
+    """The robustness index. It is None if no neighbour differs in just one of class and site."""
     robustness_by_chance: float | None
     """What random neighbours would give. It rises with the number of sites."""
     site_accuracy: float
@@ -61,7 +61,7 @@ def robustness_index(
 
 
 def _folds(sites: Codes, labels: Codes, groups: Codes) -> Codes:
-    """Groups are dealt out by site and class, so that every fold has its share of each."""
+    """Deal the groups out by site and class, so that every fold has its share of each."""
     first = np.unique(groups, return_index=True)[1]
     shuffled = np.random.default_rng(0).permutation(len(first))
     order = np.lexsort((shuffled, labels[first], sites[first]))
@@ -69,7 +69,7 @@ def _folds(sites: Codes, labels: Codes, groups: Codes) -> Codes:
 
 
 def _accuracy(features: Matrix, target: Codes, other: Codes, folds: Codes) -> float:
-    """Balanced, of a linear classifier on unseen groups.
+    """Measure the balanced accuracy of a linear classifier on unseen groups.
 
     Within each value of the target, those of `other` weigh the same, so they give nothing away.
     """

@@ -102,7 +102,7 @@ def _told_apart(
 
 
 def _aligned(features: Matrix, labels: NDArray[np.integer]) -> Matrix:
-    """Centred between the classes, in units of the spread within them."""
+    """Centre the features between the classes, in units of the spread within them."""
     classes = [features[labels == label] for label in np.unique(labels)]
     centre = np.mean([members.mean(axis=0) for members in classes], axis=0)
     spread = np.sqrt(np.mean([members.var(axis=0) for members in classes], axis=0))

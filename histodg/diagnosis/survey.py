@@ -38,17 +38,17 @@ HAND_MADE = "colour and texture"
 class Diagnosis:
     info: DatasetInfo
     shifts: dict[str, Shift]
-    """Only prior shift, where too few domains have two classes."""
+    """The shifts by name. Where too few domains have two classes, only prior shift is measured."""
     domains: pd.DataFrame
-    """A row a domain: class shares, and for patches stain statistics."""
+    """A row for each domain, with its shares of the classes and, for patches, its stains."""
     sample: pd.DataFrame
-    """Rows of the index. A patch's has its mean `haematoxylin` and `eosin`."""
+    """The rows of the index that were looked at. Patches also have `haematoxylin` and `eosin`."""
     features: Matrix
     warnings: list[str]
     encoders: list[EncoderScores]
-    """The first is that of `features` and `shifts`."""
+    """The scores of each encoder. The first one gave `features` and `shifts`."""
     label_from_site: float
-    """Balanced accuracy."""
+    """The balanced accuracy of guessing a label from its site alone."""
     observed: ObservedGap | None = None
     """What the workspace's runs of ERM lose on a held-out domain, if it has any."""
 
@@ -60,7 +60,7 @@ def sample_noun(info: DatasetInfo) -> str:
 def diagnose(
     index: Index, per_class: int = 300, backbone: Describe | None = None, encoder: str = HAND_MADE
 ) -> Diagnosis:
-    """`per_class` patches of each class in each domain are looked at."""
+    """Measure the shifts on `per_class` patches of each class in each domain."""
     if index.patches.groupby("domain").size().min() < FEWEST_PATCHES:
         name = index.description.info.name
         raise UserError(f"To diagnose {name}, it needs {FEWEST_PATCHES} patches in every domain.")
@@ -110,7 +110,7 @@ class _Survey:
         self.sample = self.every.loc[sample.index]
 
     def _comparable(self, fewest: int) -> tuple[list[int], list[str]]:
-        """The classes that every domain has enough of, or else the domains that have two."""
+        """Choose the classes that every domain has enough of, or else the domains that have two."""
         counts = self.every.groupby(["label", "domain"]).size().unstack(fill_value=0)
         enough = counts >= fewest
         classes = counts.index[enough.all(axis=1)]

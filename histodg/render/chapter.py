@@ -17,7 +17,7 @@ from histodg.runs.measures import MEASURES
 
 @dataclass(frozen=True)
 class Chapter:
-    """A table is made when it is first shown."""
+    """One dataset's verdict and tables. A table is made when it is first shown."""
 
     results: Results
     verdict: Verdict
@@ -64,7 +64,7 @@ class Chapter:
 
     @cached_property
     def tables(self) -> list[Table]:
-        """With the scores by domain under every other measure that the runs have."""
+        """The main tables, and the scores by domain in every other measure that the runs have."""
         results = self.results
         others = results.recorded if results.imported else MEASURES
         return self.main_tables(statistics=True) + [

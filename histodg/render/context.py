@@ -56,7 +56,7 @@ def protocol_lines(results: Results) -> list[str]:
 
 
 def _network(runs: list[RunRecord]) -> list[str]:
-    """The backbone and the pooling, and each optional setting that some run changes."""
+    """Name the backbone, the pooling, and each optional setting that some run changes."""
     stored = runs[0].spec.data.kind == "bags"
     parts = ["stored features" if stored else f"backbone {listing(r.backbone for r in runs)}"]
     for name in ("pooling", "bag_size", "input_size", "standardize", "borders", "zero_head"):
@@ -81,7 +81,7 @@ def _roles(roles: Roles) -> str:
 
 
 def version_table(results: Results) -> Table:
-    """Every setting and fingerprint that decides the results."""
+    """Tabulate every setting and fingerprint that decides the results."""
     facts: dict[str, dict[str, dict[str, None]]] = defaultdict(lambda: defaultdict(dict))
     for run in results.records:
         spec, machine = run.spec, run.environment
@@ -122,7 +122,7 @@ def version_table(results: Results) -> Table:
 
 
 def warnings(results: Results, most: int | None = 6) -> list[str]:
-    """`most` shortens each list of names."""
+    """List the warnings about these runs. `most` shortens each list of names."""
     found = []
     if results.settings.selection == "oracle":
         found.append(
@@ -214,7 +214,7 @@ def _unrecorded_measures(results: Results) -> list[str]:
 
 
 def _lost_predictions(results: Results) -> list[str]:
-    """Of those that were asked for so far."""
+    """Warn of the predictions that were asked for so far, and are absent or damaged."""
     lost = "resampling of slides or patients, the curves and the most wrong samples"
     if results.imported:
         return [f"DomainBed saves no predictions, which rules out chance levels, {lost}."]

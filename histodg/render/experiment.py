@@ -82,7 +82,7 @@ def _rounded(score: float | None) -> float | None:
 
 
 def curves_csv(results: Results, dataset: str) -> str:
-    """One curve a method: the mean over its selected runs, at the steps that they all reached."""
+    """Average the curves of each method's selected runs, at the steps that they all reached."""
     rows: list[list[Field]] = []
     main = results.main_metric
     shown: list[Metric] = ["f1", "accuracy", main]

@@ -44,13 +44,13 @@ class Contents:
     encoders: list[tuple[str, list[str]]]
     """Each answer's title and sentences."""
     warnings: Callable[[], list[str]]
-    """Asked last, since drawing may find that more predictions are absent."""
+    """They are asked for last, since drawing may find that more predictions are absent."""
     workspace: Workspace | None
     """Where the images of patches come from."""
 
     @cached_property
     def _pictures(self) -> dict[str, list[figures.Picture]]:
-        """By the name of the table that they follow, or by dataset those beside its verdict."""
+        """The figures, by the name of the table or the verdict that they follow."""
         results, metric = self.results, self.results.main_metric
         found = {t.name: [figures.rank_plot(t)] for t in self.overview if t.name == "ranks"}
         scores = "oracle-selected scores" if results.settings.selection == "oracle" else "scores"
@@ -146,7 +146,7 @@ class Contents:
         return page
 
     def save(self, folder: Path, image_format: str, force: bool) -> Path:
-        """Nothing is written unless all of it can be."""
+        """Write every file, or none if any would replace the user's own."""
         page = folder / "report.html"
         require_writable([page], force=force)
         files = {folder / name: content for name, content in self._files(image_format).items()}
@@ -184,7 +184,7 @@ class Contents:
         return files
 
     def _after_the_verdicts(self) -> list[tuple[str, list[str], list[Table]]]:
-        """Each part's title, sentences and tables."""
+        """List each later part's title, sentences and tables."""
         warnings, protocol = map(self._public, (self.warnings(), protocol_lines(self.results)))
         return [
             *([("Warnings", warnings, [])] if warnings else []),

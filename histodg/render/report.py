@@ -46,7 +46,7 @@ class Report:
         workspace: Workspace | None = None,
         fit_command: FitCommand | None = None,
     ) -> None:
-        """`usual` has params.yaml's value of each compared setting. The workspace has patches."""
+        """`usual` has params.yaml's value of each compared setting. `workspace` has patches."""
         self.results, self.workspace = results, workspace
         self._notices = list(notices)
         rows = {name for d in results.datasets for row in results.rows(d).items() for name in row}
@@ -88,7 +88,7 @@ class Report:
 
     @cached_property
     def scores(self) -> "pd.DataFrame":
-        """scores.csv: a row for each dataset, method and held-out domain, with fractions."""
+        """The table of scores.csv, in fractions, with a row for each dataset, method and domain."""
         import pandas as pd
 
         # A domain may be called 01 or NA.
@@ -98,7 +98,7 @@ class Report:
 
     @property
     def verdict(self) -> str:
-        """As the terminal shows it."""
+        """The verdict's text, as the terminal shows it."""
         return self._verdict(None)
 
     def _verdict(self, width: int | None) -> str:
@@ -144,7 +144,7 @@ class Report:
     def text(
         self, *, statistics: bool = False, colour: bool = False, width: int | None = None
     ) -> str:
-        """What matters most comes last, where a terminal leaves it in view. `width` wraps that."""
+        """Lay out the tables and then the verdict, which stays in view and is wrapped to `width`."""
         tables = [t for c in self.chapters for t in c.main_tables(statistics=statistics)]
         tables += self.overview if len(self.results.datasets) > 1 else []
         lines = protocol_lines(self.results)
@@ -169,7 +169,7 @@ class Report:
         )
 
     def _repr_html_(self) -> str:
-        """In a frame, so that the page's styles stay out of the notebook."""
+        """Show the page in a frame, so that its styles stay out of the notebook."""
         return (
             '<iframe title="histodg report" sandbox="allow-scripts" style="width:100%;height:720px;'
             f'border:1px solid #ccc;resize:vertical" srcdoc="{html.escape(self._contents.page())}">'

@@ -56,7 +56,7 @@ class Gathered:
 
 
 def read_metrics_folder(metrics: Path) -> Gathered:
-    """The runs that `runs/plan.json` names. Files left by an earlier plan are ignored."""
+    """Read the runs that `runs/plan.json` names. Files left by an earlier plan are ignored."""
     plan = metrics / "runs" / "plan.json"
     if not plan.is_file():
         raise UserError(f"There are no runs yet: {plan} does not exist. Run `dvc repro` first.")

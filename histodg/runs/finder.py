@@ -10,13 +10,14 @@ from histodg._util.progress import say
 from histodg.errors import DamagedFile
 from histodg.runs.experiments import Experiments, RunInExperiment
 from histodg.runs.record import Plan, RunRecord
-from histodg.runs.store import RECORD_FORMAT, StoredRun, parse_record, stored_keys
+from histodg.runs.store import StoredRun, parse_record, stored_keys
 from histodg.workspace import Workspace
 
 if TYPE_CHECKING:
     import pandas as pd
 
 MANY_RECORDS = 2000
+FORMAT_WITH_EVERY_MEASURE = 2
 
 
 class _Versioned(Protocol):
@@ -36,7 +37,7 @@ class RunFinder:
 
     @cached_property
     def plan(self) -> Plan:
-        """Of the runs in metrics/."""
+        """The plan of the runs in metrics/, which is empty if there is none."""
         try:
             return Plan.read(self.workspace.metrics / "runs" / "plan.json")
         except FileNotFoundError:
@@ -56,7 +57,7 @@ class RunFinder:
     def load(
         self, keys: Iterable[str], parse: Callable[[str, bytes, str], T | None]
     ) -> dict[str, T]:
-        """Each finished run once. `parse` takes a key, a text and its origin, and may reject it.
+        """Load each finished run once. `parse` gets a key, a text and its origin, and may refuse.
 
         A run that was trained again for a later format's measures takes the place of the earlier.
         """
@@ -64,7 +65,7 @@ class RunFinder:
         rejected: dict[str, str] = {}
 
         def is_open(key: str) -> bool:
-            return key not in found or found[key].format < RECORD_FORMAT
+            return key not in found or found[key].format < FORMAT_WITH_EVERY_MEASURE
 
         def offer(key: str, content: bytes | None, origin: Path | RunInExperiment) -> None:
             if content is None:
@@ -121,7 +122,7 @@ class RunFinder:
         return read_predictions(path) if path else None
 
     def _predictions_files(self, key: str) -> Iterator[Path | None]:
-        """First those beside the record that was found."""
+        """List the places of a run's predictions, starting beside the record that was found."""
         if isinstance(origin := self._origins.get(key), RunInExperiment):
             yield self.experiments.predictions_of(origin)
         if key in self.exported:
