@@ -1,8 +1,9 @@
-"""What a sweep costs beside its training: orchestration a cell, `status` and `report`.
+"""What a sweep costs beside its training: orchestration of experiments, `status` and `report`.
 
 Orchestration is the wall time of a whole `histodg sweep`, less the training and evaluation that its
-records state, divided by its cells. Each cell has 45 runs, of which 44 are put in the run store
-beforehand and one is really trained, so that start-up, planning, a worker and DVC are all counted.
+records state, divided by its experiments. Each experiment has 45 runs, of which 44 are put in the
+run store beforehand and one is really trained, so that start-up, planning, a worker and DVC are all
+counted.
 
 Status and report are timed on the paper's plan: 180 experiments that hold 7,560 synthetic records
 of 26 checkpoints, with predictions for 1,000 patches in 20 groups. A first report reads those, and
@@ -44,9 +45,9 @@ from histodg.runs.record import (
 from histodg.runs.store import StoredRun
 from histodg.shards.index import Description
 from histodg.sources.paper.datasets import DATASETS
-from histodg.sweep.orders import Cell
 from histodg.sweep.plan import Sweep
 from histodg.sweep.request import PAPER_METHODS, make_request
+from histodg.sweep.work_list import Experiment
 from histodg.workspace import Workspace
 from histodg.workspace.dvc import build_shards, stage_environment
 from histodg.workspace.scaffold import create_workspace
@@ -145,11 +146,11 @@ def show(what: str, wall: float, cpu: float) -> None:
     print(f"{what:72}{wall:7.1f} s {cpu:7.1f} s of CPU", flush=True)
 
 
-def orchestration(folder: Path, cells: int, peers: bool) -> None:
+def orchestration(folder: Path, experiments: int, peers: bool) -> None:
     workspace = create_workspace(folder)
     workspace.params.write_text(edit_params(workspace.params.read_text("utf-8"), SMALL), "utf-8")
     build_shards(workspace, [("demo", "macenko")])
-    methods = [method for method in PAPER_METHODS if method != "SSL"][:cells]
+    methods = [method for method in PAPER_METHODS if method != "SSL"][:experiments]
     specs = plan_runs(make_request(workspace, algorithms=methods).settings, workspace)
     real = list({spec.method: spec for spec in reversed(specs)}.values())
     for spec in specs:
@@ -159,10 +160,10 @@ def orchestration(folder: Path, cells: int, peers: bool) -> None:
     timings = [RunRecord.read(StoredRun.of(workspace, spec.key).record).timings for spec in real]
     training = sum(timing.training + timing.evaluation for timing in timings)
     each = (wall - training) / len(methods), (cpu - training) / len(methods)
-    show(f"orchestration a cell, over {len(methods)} cells", *each)
+    show(f"orchestration an experiment, over {len(methods)} experiments", *each)
     if peers:
         wall, cpu, _ = timed(workspace, "dvc", "exp", "run", "--temp")
-        show("  peer: `dvc exp run --temp` of one cell that has nothing to train", wall, cpu)
+        show("  peer: `dvc exp run --temp` of one experiment that has nothing to train", wall, cpu)
 
 
 def describe(dataset: str) -> Description:
@@ -177,7 +178,7 @@ def describe(dataset: str) -> Description:
 def write_experiments(workspace: Workspace, methods: int) -> Sweep:
     request = make_request(workspace, "paper", algorithms=PAPER_METHODS[:methods])
     settings, head = request.settings, git(workspace.root, "rev-parse", "HEAD")
-    sweep = Sweep(params=request.params, baseline=head, snapshot=head, cells=[])
+    sweep = Sweep(params=request.params, baseline=head, snapshot=head, experiments=[])
 
     def commands() -> Iterator[bytes]:
         for description in map(describe, request.datasets):
@@ -188,9 +189,11 @@ def write_experiments(workspace: Workspace, methods: int) -> Sweep:
             for resolved in resolve_methods(settings, workspace):
                 specs = list(runs_of(resolved, description, settings, held_out))
                 plan = Plan(runs={spec.name: spec.key for spec in specs})
-                sweep.cells.append(cell := Cell.of(dataset, specs[0].method, plan.runs, settings))
+                sweep.experiments.append(
+                    experiment := Experiment.of(dataset, specs[0].method, plan.runs, settings)
+                )
                 files = {
-                    "params.yaml": sweep.params_of(cell).encode(),
+                    "params.yaml": sweep.params_of(experiment).encode(),
                     "metrics/summary.json": json.dumps({"accuracy": 0.8, "f1": 0.8}).encode(),
                     "metrics/runs/plan.json": plan.model_dump_json().encode(),
                     **{
@@ -199,7 +202,7 @@ def write_experiments(workspace: Workspace, methods: int) -> Sweep:
                     },
                 }
                 yield (
-                    f"commit refs/exps/{head[:2]}/{head[2:]}/{cell.experiment}\n"
+                    f"commit refs/exps/{head[:2]}/{head[2:]}/{experiment.name}\n"
                     f"committer histodg <histodg@localhost> now\ndata 0\nfrom {head}\n"
                 ).encode()
                 for path, content in files.items():
@@ -213,12 +216,14 @@ def write_experiments(workspace: Workspace, methods: int) -> Sweep:
 
 def reading(folder: Path, methods: int, peers: bool) -> None:
     workspace = create_workspace(folder)
-    cells = write_experiments(workspace, methods).cells
-    runs = sum(len(cell.runs) for cell in cells)
-    print(f"{len(cells)} experiments, {runs:,} records")
+    experiments = write_experiments(workspace, methods).experiments
+    runs = sum(len(experiment.runs) for experiment in experiments)
+    print(f"{len(experiments)} experiments, {runs:,} records")
     for place in ("in the run store too", "in git alone, as after `dvc exp pull`"):
-        asked = [("status", "", f"{runs} finished"), ("report", "", cells[-1].method)]
-        asked += [("report", " again", cells[-1].method)] * (workspace.local / "runs").exists()
+        asked = [("status", "", f"{runs} finished"), ("report", "", experiments[-1].method)]
+        asked += [("report", " again", experiments[-1].method)] * (
+            workspace.local / "runs"
+        ).exists()
         for command, again, expected in asked:
             wall, cpu, output = timed(workspace, "histodg", command)
             if expected not in output:

@@ -98,7 +98,7 @@ def test_the_measure_suits_the_data_and_selects(added):
 def test_a_stored_plan_resolves_each_dataset_as_its_request_did(added):
     request = make_request(added, datasets=["bags,mine"])
     kinds = request.settings.resolution.kinds
-    sweep = Sweep(params=request.params, kinds=kinds, baseline="", snapshot="", cells=[])
+    sweep = Sweep(params=request.params, kinds=kinds, baseline="", snapshot="", experiments=[])
     stored = Sweep.model_validate_json(sweep.model_dump_json()).settings
     assert values(stored, "dataset train.steps") == ("bags", 100)
     assert stored.changed({"dataset": "mine"}) == request.on("mine")

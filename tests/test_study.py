@@ -138,7 +138,7 @@ def test_the_examples_run_from_outside_the_workspace(tmp_path, monkeypatch):
     assert set(report.scores.algorithm) >= {"ERM", "CORAL"}
     assert "chance" in report.verdict and "<table" in html.unescape(report._repr_html_())
     assert names["images"].shape[1:] == (3, 16, 16)
-    assert [cell.recorded for cell in study.status().cells] == [True, True]
+    assert [each.recorded for each in study.status().experiments] == [True, True]
     assert list(names["evaluation"].scores.domain) == ["graz", "leeds", "site_c"]
     scored = study.predict(histodg.load_model("model.safetensors"), "new_patches").table
     assert len(scored) == 40 and scored.p_tumor.between(0, 1).all()

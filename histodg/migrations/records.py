@@ -35,9 +35,9 @@ def _of_saved_sweep(workspace: Workspace, specs: Sequence[RunSpec]) -> Settings 
     """Return the settings of the latest sweep that planned all these runs."""
     keys = {spec.key for spec in specs}
     for sweep in read_sweeps(saved_plans(workspace)):
-        for cell in sweep.cells:
-            if keys <= set(cell.runs.values()):
-                return sweep.settings_of(cell)
+        for experiment in sweep.experiments:
+            if keys <= set(experiment.runs.values()):
+                return sweep.settings_of(experiment)
     return None
 
 

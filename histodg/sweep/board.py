@@ -18,7 +18,7 @@ from histodg.render.formats import printable
 from histodg.render.table import Table, words
 from histodg.runs.measures import MEASURES
 from histodg.sweep.heartbeat import BEAT_SECONDS, Heartbeat, read_heartbeats
-from histodg.sweep.orders import Order
+from histodg.sweep.work_list import WorkList
 
 HEADER = ["worker", "run", "done", "speed", "validation", "left"]
 LONGEST_PAUSE = 20
@@ -90,11 +90,11 @@ def _live_table(beats: Sequence[Heartbeat], runs_left: int) -> rich_table.Table 
 class Board:
     """Shows the workers of a work list's runs, whoever started them and wherever they are."""
 
-    def __init__(self, order: Order, runs_left: int) -> None:
-        self.runs_left = 0 if order.embed_only else runs_left
+    def __init__(self, work_list: WorkList, runs_left: int) -> None:
+        self.runs_left = 0 if work_list.embed_only else runs_left
         """The caller keeps this up to date."""
-        self._workspace = order.workspace
-        self._keys = {key for job in order.jobs for key in job.cell.runs.values()}
+        self._workspace = work_list.workspace
+        self._keys = {key for job in work_list.jobs for key in job.experiment.runs.values()}
         self._pause = float(progress.LOG_EVERY_SECONDS)
         self._last_line = time.monotonic()
         self._work_has_finished = False

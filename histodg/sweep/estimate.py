@@ -1,4 +1,4 @@
-"""The time and disk that a sweep still needs, from a few timed steps of each cell."""
+"""The time and disk that a sweep still needs, from a few timed steps of each experiment."""
 
 import io
 import time
@@ -19,7 +19,7 @@ from histodg.runs.measures import MEASURES
 from histodg.runs.record import RunSpec
 from histodg.runs.store import Needs
 from histodg.shards.current import why_stale
-from histodg.sweep.cells import cells_with
+from histodg.sweep.experiments import experiments_with
 from histodg.sweep.leases import Devices
 from histodg.sweep.request import SweepRequest
 from histodg.training.evaluation import GROUP_SIZE
@@ -49,14 +49,14 @@ def describe_cost(workspace: Workspace, request: SweepRequest, workers: int | No
         for dataset, changes in product(packed, request.combinations):
             settings = request.on(dataset, changes)
             runner = Runner(settings, workspace, world)
-            cells = cells_with(workspace, settings, changes)
-            specs = {spec.key: spec for cell in cells for spec in cell.specs}
+            experiments = experiments_with(workspace, settings, changes)
+            specs = {spec.key: spec for experiment in experiments for spec in experiment.specs}
             for record in filter(Needs.of(settings).can_select, finder.records(specs)):
                 del specs[record.spec.key]
-            with progress(f"Timing {dataset}", len(cells)) as advance:
-                for cell in cells:
-                    if todo := [specs[key] for key in cell.runs.values() if key in specs]:
-                        costs[dataset, cell.label] = cost_of(runner, todo)
+            with progress(f"Timing {dataset}", len(experiments)) as advance:
+                for experiment in experiments:
+                    if todo := [specs[key] for key in experiment.runs.values() if key in specs]:
+                        costs[dataset, experiment.label] = cost_of(runner, todo)
                     advance(1)
     lines = []
     if costs:

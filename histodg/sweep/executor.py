@@ -25,8 +25,8 @@ from histodg.sweep.board import Board
 from histodg.sweep.heartbeat import HeartbeatWriter
 from histodg.sweep.leases import Devices, devices_for
 from histodg.sweep.ledger import Ledger
-from histodg.sweep.orders import Cell, Event, Job, Order
 from histodg.sweep.supervisor import WAITING_FOR_GPUS, Supervisor
+from histodg.sweep.work_list import Event, Experiment, Job, WorkList
 from histodg.sweep.worker import Worker
 from histodg.training.stored_features import are_features_intact
 from histodg.workspace import Workspace
@@ -39,7 +39,7 @@ def train_runs(
     specs: Sequence[RunSpec], settings: Settings, workspace: Workspace, workers: int | None = None
 ) -> None:
     """Trains the runs that are missing, so that the run store holds every one of them."""
-    backlog = Backlog(Order(workspace=workspace, jobs=_jobs_of(specs, settings, workspace)))
+    backlog = Backlog(WorkList(workspace=workspace, jobs=_jobs_of(specs, settings, workspace)))
     # Under the user's torchrun, all ranks go on: the first alone knows what is missing.
     if not under_torchrun() or os.environ["RANK"] == "0":
         take_finished(workspace, specs, Needs.of(settings))
@@ -62,13 +62,13 @@ def embed_for(specs: Sequence[RunSpec], settings: Settings, workspace: Workspace
     if are_features_intact(workspace, plan_features(specs, settings, workspace)):
         return  # without waiting for a GPU
     distinct = list({(spec.method, *spec.held_out): spec for spec in specs}.values())
-    order = Order(
+    work_list = WorkList(
         workspace=workspace, jobs=_jobs_of(distinct, settings, workspace), embed_only=True
     )
     # A backbone's pass fills a GPU by itself.
     devices = Devices(settings.train.model_copy(update={"runs_per_gpu": 1}))
     # One process can use all the cores for this, with one copy of the backbone.
-    _execute_or_fail(Backlog(order), devices if devices.gpus else Devices(settings.train, 1))
+    _execute_or_fail(Backlog(work_list), devices if devices.gpus else Devices(settings.train, 1))
 
 
 def take_finished(workspace: Workspace, specs: Sequence[RunSpec], needs: Needs) -> None:
@@ -89,20 +89,20 @@ def warn_of_retraining(workspace: Workspace, keys: Iterable[str], needs: Needs) 
 
 
 def announce(backlog: Backlog, what: str) -> None:
-    runs, missing = sum(len(job.cell.runs) for job in backlog.order.jobs), backlog.count()
+    runs, missing = sum(len(job.experiment.runs) for job in backlog.work_list.jobs), backlog.count()
     say(f"{what}: {runs - missing} finished, {missing} to train.")
 
 
 def derive_variants(backlog: Backlog) -> None:
     """Normalizes the shards that DVC does not keep, now, while no GPU is waiting for them."""
-    for job in filter(backlog.missing, backlog.order.jobs):
-        resolved = ResolvedMethod.of(job.cell.method, job.settings, backlog.workspace)
+    for job in filter(backlog.missing, backlog.work_list.jobs):
+        resolved = ResolvedMethod.of(job.experiment.method, job.settings, backlog.workspace)
         try:
             # A frozen run may find its features stored, and then needs no shards.
             if not resolved.train.frozen:
-                resolved.shards_of(job.cell.dataset, backlog.workspace)
+                resolved.shards_of(job.experiment.dataset, backlog.workspace)
         except UserError as error:
-            say(f"warning: {job.cell.title} will fail: {error}")
+            say(f"warning: {job.experiment.title} will fail: {error}")
 
 
 def execute(
@@ -112,14 +112,14 @@ def execute(
     wait_for_others: bool = True,
 ) -> None:
     """Trains in worker processes. A failure goes to its experiment's ledger, and stops no other."""
-    board = Board(backlog.order, backlog.count())
+    board = Board(backlog.work_list, backlog.count())
     supervisor = Supervisor(backlog, devices, _event_handler(backlog, devices, board, after_run))
     with board.shown():
         supervisor.run(wait_for_others)
 
 
 def _execute_or_fail(backlog: Backlog, devices: Devices) -> None:
-    ledgers = [Ledger(backlog.workspace, job.cell) for job in backlog.order.jobs]
+    ledgers = [Ledger(backlog.workspace, job.experiment) for job in backlog.work_list.jobs]
     for ledger in ledgers:
         ledger.forget_failures()
     if under_torchrun() or devices.most_workers == devices.processes == 1:
@@ -144,10 +144,10 @@ def _execute_here(backlog: Backlog, devices: Devices) -> None:
             stack.callback(lease.release)
             gpu, leased = devices.gpus.index(lease.gpus[0]), lease.gpus[0]
         world = stack.enter_context(join_world(gpu))
-        board = Board(backlog.order, backlog.count())
+        board = Board(backlog.work_list, backlog.count())
         on_event = _event_handler(backlog, devices, board, lambda _: None)
         heartbeats = HeartbeatWriter(backlog.workspace, leased, logs=False)
-        worker = Worker(backlog.order, world, on_event, heartbeats)
+        worker = Worker(backlog.work_list, world, on_event, heartbeats)
         if world.rank == 0:
             stack.enter_context(board.shown())
         stack.enter_context(worker.watched())
@@ -181,12 +181,14 @@ def _event_handler(
 
 
 def _jobs_of(specs: Sequence[RunSpec], settings: Settings, workspace: Workspace) -> list[Job]:
-    jobs, cell_of = [], attrgetter("dataset", "method")
-    for (dataset, method), group in groupby(sorted(specs, key=cell_of), cell_of):
+    jobs, dataset_and_method = [], attrgetter("dataset", "method")
+    for (dataset, method), group in groupby(
+        sorted(specs, key=dataset_and_method), dataset_and_method
+    ):
         own = settings.model_copy(update={"dataset": dataset, "algorithms": [method]})
         runs = list(group)
         planned = {spec.key for spec in plan_runs(own, workspace)} if runs[0].held_out else set()
-        cell = Cell.of(dataset, method, {spec.name: spec.key for spec in runs}, own)
-        unplanned = [] if planned.issuperset(cell.runs.values()) else runs
-        jobs.append(Job(cell=cell, settings=own, unplanned=unplanned))
+        experiment = Experiment.of(dataset, method, {spec.name: spec.key for spec in runs}, own)
+        unplanned = [] if planned.issuperset(experiment.runs.values()) else runs
+        jobs.append(Job(experiment=experiment, settings=own, unplanned=unplanned))
     return jobs

@@ -23,10 +23,14 @@ def gather_runs(workspace: Workspace, *, with_forgotten: bool = False) -> Gather
 
     planned, left_out = dict(finder.exported), set(finder.plan.not_applicable)
     for sweep in sweeps[:1]:
-        planned.update({key: name for cell in sweep.cells for name, key in cell.runs.items()})
+        planned.update(
+            {key: name for experiment in sweep.experiments for name, key in experiment.runs.items()}
+        )
         left_out.update(sweep.not_applicable)
     # Of each dataset, the latest sweep knows what is not applicable.
-    latest = {cell.dataset: sweep for sweep in reversed(sweeps) for cell in sweep.cells}
+    latest = {
+        experiment.dataset: sweep for sweep in reversed(sweeps) for experiment in sweep.experiments
+    }
     accounted_for = {record.spec.key for record in records} | forgotten
     return Gathered(
         records,

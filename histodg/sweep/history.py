@@ -29,7 +29,7 @@ def read_history(
     """Every batch, the latest first. Each of the records is in at least one."""
     workspace = finder.workspace
     batches = [_of_sweep(workspace, path, sweep) for path, sweep in sweeps.items()]
-    of_sweeps = {cell.experiment for sweep in sweeps.values() for cell in sweep.cells}
+    of_sweeps = {experiment.name for sweep in sweeps.values() for experiment in sweep.experiments}
     batches += _of_git_and_metrics(finder, of_sweeps)
     batches.sort(key=lambda batch: -batch.time)
     known = {key for batch in batches for key in batch.keys}
@@ -42,7 +42,9 @@ def backbone_paths(workspace: Workspace, settings: Settings) -> dict[str, str]:
     names = {settings.train.backbone}
     for sweep in read_sweeps(saved_plans(workspace)):
         names.add(sweep.settings.train.backbone)
-        names.update(str(cell.changes.get("train.backbone", "")) for cell in sweep.cells)
+        names.update(
+            str(experiment.changes.get("train.backbone", "")) for experiment in sweep.experiments
+        )
     return {shortened(name): name for name in names if is_absolute(name)}
 
 
@@ -52,10 +54,10 @@ def _of_sweep(workspace: Workspace, plan: Path, sweep: Sweep) -> Batch:
         before = snapshot.read_text("utf-8") if snapshot.is_file() else ""
         return _report_changes(workspace, sweep.params, before)
 
-    changed = dict.fromkeys(name for cell in sweep.cells for name in cell.changes)
+    changed = dict.fromkeys(name for experiment in sweep.experiments for name in experiment.changes)
     return Batch(
         plan.stat().st_mtime,
-        [cell.runs for cell in sweep.cells],
+        [experiment.runs for experiment in sweep.experiments],
         [name for name in changed if can_be_compared(name)],
         report_changes,
     )

@@ -12,7 +12,6 @@ from histodg.runs.record import RunSpec
 from histodg.runs.restoring import restore_outputs
 from histodg.runs.store import Needs
 from histodg.sweep.backlog import Backlog
-from histodg.sweep.cells import cells_of, check_request, not_applicable
 from histodg.sweep.executor import (
     announce,
     derive_variants,
@@ -20,17 +19,18 @@ from histodg.sweep.executor import (
     take_finished,
     warn_of_retraining,
 )
+from histodg.sweep.experiments import check_request, experiments_of, not_applicable
 from histodg.sweep.leases import Devices, devices_for
 from histodg.sweep.ledger import Ledger
 from histodg.sweep.options import Slurm
-from histodg.sweep.orders import Order
 from histodg.sweep.plan import Sweep, read_sweeps, saved_plans
 from histodg.sweep.queue import Queue, require_queue
 from histodg.sweep.recording import Recorder, take_snapshot
 from histodg.sweep.request import SweepRequest
 from histodg.sweep.screening import screened_sweeps
 from histodg.sweep.slurm import SlurmLauncher
-from histodg.sweep.status import Status, cell_statuses, failure_lines, totals
+from histodg.sweep.status import Status, experiment_statuses, failure_lines, totals
+from histodg.sweep.work_list import WorkList
 from histodg.workspace import ORIGINAL, Workspace
 from histodg.workspace.dvc import build_shards
 
@@ -49,8 +49,8 @@ class Local:
     devices: Devices
 
     def launch(self, sweep: Sweep, backlog: Backlog) -> bool:
-        for cell in sweep.cells:
-            Ledger(backlog.workspace, cell).reset()
+        for experiment in sweep.experiments:
+            Ledger(backlog.workspace, experiment).reset()
         recorder = Recorder(sweep, backlog)
         recorder.record_all_finished()
         execute(backlog, self.devices, recorder.record_if_finished)
@@ -82,26 +82,26 @@ def run_sweep(
         launcher = (Queue if queue else Local)(_devices(workspace, request, workers))
     whole = plan_sweep(workspace, request)
     _restore_experiments(workspace)
-    for needs, specs in _runs_by_needs(whole.order(workspace)).items():
+    for needs, specs in _runs_by_needs(whole.work_list(workspace)).items():
         warn_of_retraining(workspace, (spec.key for spec in specs), needs)
     for sweep in screened_sweeps(workspace, whole) if screen else [whole]:
         sweep.save(workspace)
-        backlog = Backlog(sweep.order(workspace))
-        for needs, specs in _runs_by_needs(backlog.order).items():
+        backlog = Backlog(sweep.work_list(workspace))
+        for needs, specs in _runs_by_needs(backlog.work_list).items():
             take_finished(workspace, specs, needs)
-        runs = sum(len(cell.runs) for cell in sweep.cells)
-        announce(backlog, f"{counted(len(sweep.cells), 'experiment')}, {runs} runs")
+        runs = sum(len(experiment.runs) for experiment in sweep.experiments)
+        announce(backlog, f"{counted(len(sweep.experiments), 'experiment')}, {runs} runs")
         derive_variants(backlog)
         ended = launcher.launch(sweep, backlog)
-        cells = cell_statuses(RunFinder(workspace), sweep.needs())
-        if ended and (failed := sum(bool(c.failures) or not c.recorded for c in cells)):
-            say("\n".join([*failure_lines(cells), totals(cells)]))
+        experiments = experiment_statuses(RunFinder(workspace), sweep.needs())
+        if ended and (failed := sum(bool(c.failures) or not c.recorded for c in experiments)):
+            say("\n".join([*failure_lines(experiments), totals(experiments)]))
             raise UserError(
-                f"{failed} of {len(cells)} experiments failed. "
+                f"{failed} of {len(experiments)} experiments failed. "
                 "The same command tries again what is missing."
             )
     hint = "`histodg report` prints the table." if ended else "`histodg status` follows the jobs."
-    return Status("The sweep", cells, hint=hint)
+    return Status("The sweep", experiments, hint=hint)
 
 
 def _devices(workspace: Workspace, request: SweepRequest, workers: int | None) -> Devices:
@@ -119,20 +119,24 @@ def plan_sweep(workspace: Workspace, request: SweepRequest) -> Sweep:
         kinds=request.settings.resolution.kinds,
         baseline=git(workspace.root, "rev-parse", "HEAD"),
         snapshot=take_snapshot(workspace),
-        cells=cells_of(workspace, request),
+        experiments=experiments_of(workspace, request),
         reasons=not_applicable(workspace, request),
     )
 
 
-def _runs_by_needs(order: Order) -> dict[Needs, list[RunSpec]]:
+def _runs_by_needs(work_list: WorkList) -> dict[Needs, list[RunSpec]]:
     runs: dict[Needs, list[RunSpec]] = {}
-    for job in order.jobs:
-        runs.setdefault(Needs.of(job.settings), []).extend(job.cell.specs)
+    for job in work_list.jobs:
+        runs.setdefault(Needs.of(job.settings), []).extend(job.experiment.specs)
     return runs
 
 
 def _restore_experiments(workspace: Workspace) -> None:
     # Earlier releases noted an experiment's features only in their sweep's plan.
-    planned = (cell.features for s in read_sweeps(saved_plans(workspace)) for cell in s.cells)
+    planned = (
+        experiment.features
+        for s in read_sweeps(saved_plans(workspace))
+        for experiment in s.experiments
+    )
     if restored := restore_outputs(workspace, planned):
         say(f"DVC's cache has the files of {counted(restored, 'experiment')} again.")

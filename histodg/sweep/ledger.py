@@ -1,4 +1,4 @@
-"""What became of a cell beside its finished runs: logs, failures and Slurm jobs."""
+"""What became of an experiment beside its finished runs: logs, failures and Slurm jobs."""
 
 import errno
 from dataclasses import dataclass
@@ -6,10 +6,10 @@ from pathlib import Path
 
 from histodg._util.stored import Stored
 from histodg.errors import DamagedFile, UserError
-from histodg.sweep.orders import Cell
+from histodg.sweep.work_list import Experiment
 from histodg.workspace import Workspace
 
-WHOLE_CELL = "cell"
+WHOLE_EXPERIMENT = "cell"
 """Stands for a run's key in a failure that the experiment's other runs would meet too."""
 
 
@@ -32,11 +32,11 @@ class Ledger:
     """The folder of one experiment's logs, failures and Slurm jobs."""
 
     workspace: Workspace
-    cell: Cell
+    experiment: Experiment
 
     @property
     def folder(self) -> Path:
-        return self.workspace.local / "cells" / self.cell.experiment
+        return self.workspace.local / "cells" / self.experiment.name
 
     def log(self, run: str) -> Path:
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -49,10 +49,10 @@ class Ledger:
             Failure(what=what, message=message, log=relative).write(self._failure(key))
 
     def has_failed(self, key: str) -> bool:
-        return self._failure(key).exists() or self._failure(WHOLE_CELL).exists()
+        return self._failure(key).exists() or self._failure(WHOLE_EXPERIMENT).exists()
 
     def failures(self) -> dict[str, Failure]:
-        """Returns the failures by their run's key, or by WHOLE_CELL."""
+        """Returns the failures by their run's key, or by WHOLE_EXPERIMENT."""
         found = {}
         for path in sorted(self.folder.glob("*.failed.json")):
             try:

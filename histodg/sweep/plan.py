@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from histodg._util.files import digest
 from histodg._util.processes import Nodes
@@ -14,11 +14,13 @@ from histodg._util.yaml_text import edit_params, parse_yaml
 from histodg.config import Settings, parse_settings
 from histodg.errors import DamagedFile
 from histodg.runs.store import Needs
-from histodg.sweep.orders import Cell, Job, Order
+from histodg.sweep.work_list import Experiment, Job, WorkList
 from histodg.workspace import Workspace
 
 
 class Sweep(Stored):
+    model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
+
     format: int = 1
     params: str
     """The text of params.yaml with the sweep's changes."""
@@ -28,7 +30,8 @@ class Sweep(Stored):
     """The commit that the experiments are filed under."""
     snapshot: str
     """The name of the copy of the workspace as it was when the sweep started."""
-    cells: list[Cell]
+    experiments: list[Experiment] = Field(validation_alias="cells", serialization_alias="cells")
+    """Stored plans have these under the key `cells`."""
     not_applicable: list[str] = []
     """Release 0.1.0's list of the methods that need pixels."""
     reasons: dict[str, dict[str, str]] = {}
@@ -40,35 +43,40 @@ class Sweep(Stored):
 
     @cached_property
     def settings(self) -> Settings:
-        """The settings for the first dataset. `settings_of` gives those of any cell."""
+        """The settings for the first dataset. `settings_of` gives those of any experiment."""
         return parse_settings(parse_yaml(self.params), "The sweep's settings", self.kinds)
 
     @property
     def name(self) -> str:
-        return self.screening or digest(sorted(cell.experiment for cell in self.cells))
+        return self.screening or digest(sorted(experiment.name for experiment in self.experiments))
 
-    def params_of(self, cell: Cell) -> str:
-        return edit_params(self.params, _changes_of(cell))
+    def params_of(self, experiment: Experiment) -> str:
+        return edit_params(self.params, _changes_of(experiment))
 
-    def settings_of(self, cell: Cell) -> Settings:
-        return self.settings.changed(_changes_of(cell))
+    def settings_of(self, experiment: Experiment) -> Settings:
+        return self.settings.changed(_changes_of(experiment))
 
-    def needs(self) -> list[tuple[Cell, Needs]]:
-        return [(cell, Needs.of(self.settings_of(cell))) for cell in self.cells]
+    def needs(self) -> list[tuple[Experiment, Needs]]:
+        return [
+            (experiment, Needs.of(self.settings_of(experiment))) for experiment in self.experiments
+        ]
 
-    def only(self, cells: list[Cell]) -> "Sweep":
-        return self.model_copy(update={"cells": cells})
+    def only(self, experiments: list[Experiment]) -> "Sweep":
+        return self.model_copy(update={"experiments": experiments})
 
-    def order(self, workspace: Workspace, nodes: Nodes | None = None) -> Order:
-        jobs = [Job(cell=cell, settings=self.settings_of(cell)) for cell in self.cells]
-        return Order(workspace=workspace, jobs=jobs, nodes=nodes)
+    def work_list(self, workspace: Workspace, nodes: Nodes | None = None) -> WorkList:
+        jobs = [
+            Job(experiment=experiment, settings=self.settings_of(experiment))
+            for experiment in self.experiments
+        ]
+        return WorkList(workspace=workspace, jobs=jobs, nodes=nodes)
 
     def save(self, workspace: Workspace) -> None:
         self.write(_folder(workspace) / f"{self.name}.json")
 
 
-def _changes_of(cell: Cell) -> dict[str, object]:
-    return {**cell.changes, "dataset": cell.dataset, "algorithms": [cell.method]}
+def _changes_of(experiment: Experiment) -> dict[str, object]:
+    return {**experiment.changes, "dataset": experiment.dataset, "algorithms": [experiment.method]}
 
 
 def saved_plans(workspace: Workspace) -> list[Path]:

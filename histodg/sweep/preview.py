@@ -16,15 +16,15 @@ from histodg.runs.measures import MEASURES
 from histodg.runs.store import Needs
 from histodg.shards.current import resharding_warning, why_stale
 from histodg.sources.misread import require_read_correctly
-from histodg.sweep.cells import require_hyperparameters_used
 from histodg.sweep.executor import warn_of_retraining
+from histodg.sweep.experiments import require_hyperparameters_used
 from histodg.sweep.request import SweepRequest
 from histodg.workspace import Workspace
 from histodg.workspace.catalog import dataset_names, require_dataset
 
 
 def describe_plan(workspace: Workspace, request: SweepRequest, screen: bool = False) -> str:
-    rows, cells, runs, finished, screened = [], 0, 0, 0, 0
+    rows, experiments, runs, finished, screened = [], 0, 0, 0, 0
     names: dict[str, None] = {}
     notes: dict[str, None] = {}
     for dataset in request.datasets:
@@ -41,7 +41,11 @@ def describe_plan(workspace: Workspace, request: SweepRequest, screen: bool = Fa
             label = " ".join([dataset, *(f"{name}={value}" for name, value in changes.items())])
             numbers = (len(domains), len(methods), planned, done)
             rows.append([words(label), *(TableEntry(str(n)) for n in numbers), words(data)])
-            cells, runs, finished = cells + len(methods), runs + planned, finished + done
+            experiments, runs, finished = (
+                experiments + len(methods),
+                runs + planned,
+                finished + done,
+            )
             screened += each * most_runs(len(methods), sweep.draws, sweep.trials)
             names |= dict.fromkeys(methods)
             reasons = inapplicable_reasons(settings, workspace).items()
@@ -51,7 +55,7 @@ def describe_plan(workspace: Workspace, request: SweepRequest, screen: bool = Fa
     header = ["dataset", "domains", "methods", "runs", "finished", "data"]
     lines = [f"Algorithms: {', '.join(names)}.", *designs, *notes]
     totals = (
-        f"{counted(cells, 'experiment')}, {runs} runs: {finished} finished, "
+        f"{counted(experiments, 'experiment')}, {runs} runs: {finished} finished, "
         f"{runs - finished} to train."
     )
     if screen:

@@ -1,4 +1,4 @@
-"""Sending cells to DVC's queue, whose train stage calls the executor, and following them."""
+"""Sending experiments to DVC's queue, whose train stage calls the executor, and following them."""
 
 import re
 import time
@@ -16,11 +16,11 @@ from histodg.sweep.backlog import Backlog
 from histodg.sweep.board import Board
 from histodg.sweep.executor import execute
 from histodg.sweep.leases import Devices
-from histodg.sweep.ledger import WHOLE_CELL, Ledger
-from histodg.sweep.orders import Cell
+from histodg.sweep.ledger import WHOLE_EXPERIMENT, Ledger
 from histodg.sweep.plan import Sweep
 from histodg.sweep.recording import Recorder
 from histodg.sweep.supervisor import MOST_CRASHES
+from histodg.sweep.work_list import Experiment
 from histodg.workspace import Workspace, dvc
 
 POLL_SECONDS = 1
@@ -39,43 +39,49 @@ class Queue:
         _track_pipeline(workspace)
         recorder = Recorder(sweep, backlog)
         recorder.record_all_finished()
-        cells = {name: job.cell for name, job in recorder.unrecorded.items()}
-        for cell in sweep.cells:
-            Ledger(workspace, cell).reset()
-        waiting = list(cells)
+        experiments = {name: job.experiment for name, job in recorder.unrecorded.items()}
+        for experiment in sweep.experiments:
+            Ledger(workspace, experiment).reset()
+        waiting = list(experiments)
         for _ in range(MOST_CRASHES):
             if not waiting:
                 break
-            self._queue(workspace, sweep, {name: cells[name] for name in waiting})
-            with (board := Board(backlog.order, backlog.count())).shown():
+            self._queue(workspace, sweep, {name: experiments[name] for name in waiting})
+            with (board := Board(backlog.work_list, backlog.count())).shown():
                 _follow(backlog, waiting, board)
             tasks = dvc.queue_tasks(workspace)
-            waiting = [t.name for t in tasks if t.name in cells and t.state in ("dead", "queued")]
+            waiting = [
+                t.name for t in tasks if t.name in experiments and t.state in ("dead", "queued")
+            ]
             if waiting:
                 say(f"A worker of DVC's queue died, and left {', '.join(waiting)}.")
-        for name in cells.keys() - experiment_names(workspace.main):
-            ledger = Ledger(workspace, cells[name])
+        for name in experiments.keys() - experiment_names(workspace.main):
+            ledger = Ledger(workspace, experiments[name])
             message = f"Its task in DVC's queue failed. `dvc queue logs {name}` shows why."
-            ledger.fail(WHOLE_CELL, cells[name].title, message)
+            ledger.fail(WHOLE_EXPERIMENT, experiments[name].title, message)
         # DVC cannot run an experiment twice, and one that exists may lack weights or a sound file.
-        recorded = sweep.only([cell for cell in sweep.cells if cell.experiment not in cells])
-        execute(Backlog(recorded.order(workspace)), self.devices)
+        recorded = sweep.only(
+            [experiment for experiment in sweep.experiments if experiment.name not in experiments]
+        )
+        execute(Backlog(recorded.work_list(workspace)), self.devices)
         return True
 
-    def _queue(self, workspace: Workspace, sweep: Sweep, cells: dict[str, Cell]) -> None:
+    def _queue(
+        self, workspace: Workspace, sweep: Sweep, experiments: dict[str, Experiment]
+    ) -> None:
         with FileLock(workspace.local / "queue.lock"):
-            tasks = [task for task in dvc.queue_tasks(workspace) if task.name in cells]
+            tasks = [task for task in dvc.queue_tasks(workspace) if task.name in experiments]
             alive = {task.name for task in tasks if task.state in ("queued", "running")}
             dvc.clear_tasks(workspace, [t for t in tasks if t.state not in ("queued", "running")])
-            new = [cell for name, cell in cells.items() if name not in alive]
+            new = [experiment for name, experiment in experiments.items() if name not in alive]
             say(
                 f"Queueing {counted(len(new), 'experiment')}; in DVC's queue already: {len(alive)}."
             )
             own = read_yaml(workspace.params)
-            for cell in new:
-                changes = list(overrides(own, parse_yaml(sweep.params_of(cell))))
-                dvc.enqueue(workspace, cell.experiment, changes)
-            dvc.start_queue(workspace, min(self.devices.most_workers, len(cells)))
+            for experiment in new:
+                changes = list(overrides(own, parse_yaml(sweep.params_of(experiment))))
+                dvc.enqueue(workspace, experiment.name, changes)
+            dvc.start_queue(workspace, min(self.devices.most_workers, len(experiments)))
         say("Ctrl-C stops following, and `dvc queue stop --kill` stops the work.")
 
 

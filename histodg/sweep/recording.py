@@ -1,9 +1,9 @@
-"""Turning finished cells into ordinary DVC experiments.
+"""Saving a sweep's finished experiments in DVC.
 
 `dvc exp run` would start torch twice to find that nothing is left to train. So the outputs up to
 the train stage are written into a clone of the workspace, where DVC commits them, runs the later
 stages and saves the experiment. A clone takes none of the workspace's locks, so the user can go on
-working, and any number of cells can be recorded at once.
+working, and any number of experiments can be recorded at once.
 """
 
 import errno
@@ -24,9 +24,9 @@ from histodg.runs.features import export_features
 from histodg.runs.record import Plan
 from histodg.runs.store import export_plan
 from histodg.sweep.backlog import Backlog
-from histodg.sweep.ledger import WHOLE_CELL, Ledger, is_disk_full, one_line
-from histodg.sweep.orders import Cell
+from histodg.sweep.ledger import WHOLE_EXPERIMENT, Ledger, is_disk_full, one_line
 from histodg.sweep.plan import Sweep
+from histodg.sweep.work_list import Experiment
 from histodg.workspace import Workspace
 from histodg.workspace.dvc import save_experiment, untracked_pipeline_files
 from histodg.workspace.watched import write_digests
@@ -39,30 +39,30 @@ class Recorder:
         self.sweep, self.backlog, self.workspace = sweep, backlog, backlog.workspace
         recorded = experiment_names(self.workspace.main)
         self.unrecorded = {
-            job.cell.experiment: job
-            for job in backlog.order.jobs
-            if job.cell.experiment not in recorded
+            job.experiment.name: job
+            for job in backlog.work_list.jobs
+            if job.experiment.name not in recorded
         }
 
     def record_all_finished(self) -> None:
-        for experiment in list(self.unrecorded):
-            self.record_if_finished(experiment)
+        for name in list(self.unrecorded):
+            self.record_if_finished(name)
 
-    def record_if_finished(self, experiment: str) -> None:
-        if (job := self.unrecorded.get(experiment)) is None or self.backlog.missing(job):
+    def record_if_finished(self, name: str) -> None:
+        if (job := self.unrecorded.get(name)) is None or self.backlog.missing(job):
             return
-        del self.unrecorded[experiment]
-        cell, ledger = job.cell, Ledger(self.workspace, job.cell)
+        del self.unrecorded[name]
+        experiment, ledger = job.experiment, Ledger(self.workspace, job.experiment)
         try:
-            record_experiment(self.workspace, self.sweep, cell)
+            record_experiment(self.workspace, self.sweep, experiment)
         except Exception as error:
             if is_disk_full(error):
                 raise OSError(errno.ENOSPC, str(error)) from error
             with (log := ledger.log("experiment")).open("a", encoding="utf-8") as file:
                 traceback.print_exc(file=file)
             message = f"Its runs are finished, but DVC has no experiment of them. {one_line(error)}"
-            ledger.fail(WHOLE_CELL, cell.title, message, log)
-            say(f"{cell.title} failed: {message}")
+            ledger.fail(WHOLE_EXPERIMENT, experiment.title, message, log)
+            say(f"{experiment.title} failed: {message}")
 
 
 def take_snapshot(workspace: Workspace) -> str:
@@ -99,16 +99,16 @@ def _content(path: Path) -> str | None:
     return file_digest(path) if path.is_file() else None
 
 
-def record_experiment(workspace: Workspace, sweep: Sweep, cell: Cell) -> None:
+def record_experiment(workspace: Workspace, sweep: Sweep, experiment: Experiment) -> None:
     """Saves the experiment, unless another process was first. Every run must be in the store."""
-    folder = Ledger(workspace, cell).folder
+    folder = Ledger(workspace, experiment).folder
     with FileLock(folder / "lock"):
-        if cell.experiment in experiment_names(workspace.main):
+        if experiment.name in experiment_names(workspace.main):
             return
         for leftover in folder.glob("clone-*"):
             shutil.rmtree(leftover, ignore_errors=True)
         with tempfile.TemporaryDirectory(prefix="clone-", dir=folder) as place:
-            clone, settings = Workspace(Path(place), workspace.main), sweep.settings_of(cell)
+            clone, settings = Workspace(Path(place), workspace.main), sweep.settings_of(experiment)
             shared = ("--quiet", "--shared", "--no-checkout", "--origin=origin")
             git(folder, "clone", *shared, workspace.main, place)
             git(clone.root, "update-ref", "--no-deref", "HEAD", sweep.baseline)
@@ -116,14 +116,14 @@ def record_experiment(workspace: Workspace, sweep: Sweep, cell: Cell) -> None:
             ensure_identity(clone.root, like=workspace.main)
             snapshot = workspace.local / "snapshots" / sweep.snapshot
             shutil.copytree(snapshot, place, symlinks=True, dirs_exist_ok=True, ignore=_indexes)
-            index = clone.index(cell.dataset).parent
+            index = clone.index(experiment.dataset).parent
             shutil.copytree(snapshot / index.relative_to(place), index, copy_function=link_or_copy)
-            clone.params.write_text(sweep.params_of(cell), "utf-8")
+            clone.params.write_text(sweep.params_of(experiment), "utf-8")
             write_digests(clone, settings)
             git(clone.root, "add", "--all", "--force", "--", ".", ":!data/index")
-            export_features(clone, cell.features)
-            export_plan(clone, Plan(runs=cell.runs))
-            save_experiment(clone, cell.experiment, f"{cell.method} on {cell.dataset}")
+            export_features(clone, experiment.features)
+            export_plan(clone, Plan(runs=experiment.runs))
+            save_experiment(clone, experiment.name, f"{experiment.method} on {experiment.dataset}")
 
 
 def _indexes(folder: str, names: list[str]) -> list[str]:

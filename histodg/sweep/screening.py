@@ -9,9 +9,9 @@ from histodg.analysis.screening import Rung, rungs, survivors
 from histodg.errors import UserError
 from histodg.runs.collection import Gathered
 from histodg.runs.finder import RunFinder
-from histodg.sweep.cells import cells_with
-from histodg.sweep.orders import Cell
+from histodg.sweep.experiments import experiments_with
 from histodg.sweep.plan import Sweep
+from histodg.sweep.work_list import Experiment
 from histodg.workspace import Workspace
 
 
@@ -22,50 +22,57 @@ def screened_sweeps(workspace: Workspace, whole: Sweep) -> Iterator[Sweep]:
     """
     design = whole.settings.sweep
     ladder = rungs(design.draws, design.trials)
-    alive, dropped = whole.cells, list[Cell]()
+    alive, dropped = whole.experiments, list[Experiment]()
     for number, rung in enumerate(ladder, 1):
         say(
             f"Screening, round {number} of {len(ladder)}: {counted(len(alive), 'experiment')} with "
             f"{counted(rung.draws, 'draw')} and {counted(rung.trials, 'trial')}."
         )
-        alive = [_at(rung, cell, whole, workspace) for cell in alive]
+        alive = [_at(rung, experiment, whole, workspace) for experiment in alive]
         out = {d: [c.method for c in dropped if c.dataset == d] for d in _datasets(dropped)}
         yield whole.model_copy(
-            update={"cells": alive + dropped, "screened_out": out, "screening": whole.name}
+            update={"experiments": alive + dropped, "screened_out": out, "screening": whole.name}
         )
         if number < len(ladder):
             kept = [c for d in _datasets(alive) for c in _survivors(alive, d, whole, workspace)]
-            if losers := [cell for cell in alive if cell not in kept]:
-                say(f"Screened out: {listing([cell.title for cell in losers], 40)}.")
+            if losers := [experiment for experiment in alive if experiment not in kept]:
+                say(f"Screened out: {listing([experiment.title for experiment in losers], 40)}.")
             alive, dropped = kept, losers + dropped
 
 
-def _datasets(cells: list[Cell]) -> list[str]:
-    return list(dict.fromkeys(cell.dataset for cell in cells))
+def _datasets(experiments: list[Experiment]) -> list[str]:
+    return list(dict.fromkeys(experiment.dataset for experiment in experiments))
 
 
-def _at(rung: Rung, cell: Cell, whole: Sweep, workspace: Workspace) -> Cell:
+def _at(rung: Rung, experiment: Experiment, whole: Sweep, workspace: Workspace) -> Experiment:
     changes = {"sweep.draws": rung.draws, "sweep.trials": rung.trials}
-    settings = whole.settings_of(cell.model_copy(update={"changes": changes}))
-    (narrowed,) = cells_with(workspace, settings, changes)
+    settings = whole.settings_of(experiment.model_copy(update={"changes": changes}))
+    (narrowed,) = experiments_with(workspace, settings, changes)
     return narrowed
 
 
-def _survivors(cells: list[Cell], dataset: str, whole: Sweep, workspace: Workspace) -> list[Cell]:
+def _survivors(
+    experiments: list[Experiment], dataset: str, whole: Sweep, workspace: Workspace
+) -> list[Experiment]:
     """Ranks by this round's runs alone, so that a resumed sweep decides as the first did."""
-    cells, finder = [cell for cell in cells if cell.dataset == dataset], RunFinder(workspace)
-    records = finder.records(key for cell in cells for key in cell.runs.values())
-    settings = whole.settings_of(cells[0])
+    experiments, finder = (
+        [experiment for experiment in experiments if experiment.dataset == dataset],
+        RunFinder(workspace),
+    )
+    records = finder.records(key for experiment in experiments for key in experiment.runs.values())
+    settings = whole.settings_of(experiments[0])
     report, has_test = settings.report, bool(settings.domains.test)
     if has_test:  # test domains must not choose among the methods that they will judge
         report = report.model_copy(update={"selection": "training-domain"})
     results = Results(Gathered(records, [], finder.predictions), report)
     score = results.validation if has_test else results.scores
-    scores = {c.method: score(dataset, c.method, None, results.main_metric).mean for c in cells}
+    scores = {
+        c.method: score(dataset, c.method, None, results.main_metric).mean for c in experiments
+    }
     if all(value is None for value in scores.values()):
         raise UserError(
             f"No method has a score on {dataset}, so none can be screened out. `histodg report` "
             "says why. Choose another report.metric, or leave out --screen."
         )
     kept = survivors(scores)
-    return [cell for cell in cells if cell.method in kept]
+    return [experiment for experiment in experiments if experiment.method in kept]

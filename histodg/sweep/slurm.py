@@ -1,4 +1,4 @@
-"""Sending cells to Slurm as a job array. Each job calls the executor."""
+"""Sending experiments to Slurm as a job array. Each job calls the executor."""
 
 import os
 import re
@@ -19,10 +19,10 @@ from histodg.sweep.executor import execute
 from histodg.sweep.leases import Devices
 from histodg.sweep.ledger import Ledger
 from histodg.sweep.options import Slurm
-from histodg.sweep.orders import Job
 from histodg.sweep.plan import Sweep
 from histodg.sweep.recording import Recorder
 from histodg.sweep.slurm_queue import active_jobs, require_slurm
+from histodg.sweep.work_list import Job
 from histodg.workspace import Workspace
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ class SlurmLauncher:
     def launch(self, sweep: Sweep, backlog: Backlog) -> bool:
         jobs = self._send(sweep, backlog)
         if self.wait:
-            with (board := Board(backlog.order, backlog.count())).shown():
+            with (board := Board(backlog.work_list, backlog.count())).shown():
                 while jobs & active_jobs():
                     time.sleep(POLL_SECONDS)
                     board.runs_left = backlog.count()
@@ -60,15 +60,15 @@ class SlurmLauncher:
         workspace = backlog.workspace
         with FileLock(workspace.local / "slurm.lock"):
             active, recorder, idle, ids = active_jobs(), Recorder(sweep, backlog), [], set()
-            for job in backlog.order.jobs:
-                ledger = Ledger(workspace, job.cell)
+            for job in backlog.work_list.jobs:
+                ledger = Ledger(workspace, job.experiment)
                 if alive := active & ledger.jobs().keys():
                     ids |= alive
                 else:
                     idle.append(job)
                     ledger.reset()
-                    recorder.record_if_finished(job.cell.experiment)
-            if queued := len(sweep.cells) - len(idle):
+                    recorder.record_if_finished(job.experiment.name)
+            if queued := len(sweep.experiments) - len(idle):
                 say(f"In Slurm's queue already: {counted(queued, 'experiment')}.")
             if todo := list(filter(backlog.missing, idle)):
                 new = _submit(sweep, backlog, todo, self.resources, self.at_once)
@@ -91,7 +91,7 @@ def parse_minutes(text: str) -> int:
 
 
 @dataclass
-class CellJob:
+class ExperimentJob:
     workspace: Workspace
     sweep: str
     """The sweep as JSON, with this job's experiment alone."""
@@ -99,12 +99,16 @@ class CellJob:
     def __call__(self) -> None:
         with program():
             sweep = Sweep.parse(self.sweep, "The job's plan")
-            backlog = Backlog(sweep.order(self.workspace, _nodes()))
+            backlog = Backlog(sweep.work_list(self.workspace, _nodes()))
             execute(
-                backlog, _devices(sweep.settings.train, backlog.order.nodes), wait_for_others=False
+                backlog,
+                _devices(sweep.settings.train, backlog.work_list.nodes),
+                wait_for_others=False,
             )
             Recorder(sweep, backlog).record_all_finished()
-            if any(Ledger(self.workspace, cell).failures() for cell in sweep.cells):
+            if any(
+                Ledger(self.workspace, experiment).failures() for experiment in sweep.experiments
+            ):
                 raise UserError("Some runs failed. `histodg status` names their logs.")
 
     def checkpoint(self) -> "DelayedSubmission":
@@ -157,7 +161,7 @@ def _submit(
     from submitit.helpers import clean_env
 
     workspace, each = backlog.workspace, -(-(at_once or 1) // len(todo))
-    turns = [j.cell for turn in range(each) for j in todo if turn < len(backlog.missing(j))]
+    turns = [j.experiment for turn in range(each) for j in todo if turn < len(backlog.missing(j))]
     gpus = sweep.settings.train.processes if resources.gpus is None else resources.gpus
     cpus = resources.cpus or 8 * gpus or None
     options = _options(resources)
@@ -184,7 +188,9 @@ def _submit(
             **options,
         },
     )
-    tasks = [CellJob(workspace, sweep.only([cell]).model_dump_json()) for cell in turns]
+    tasks = [
+        ExperimentJob(workspace, sweep.only([experiment]).model_dump_json()) for experiment in turns
+    ]
     try:
         # A job that inherits the SLURM_* of an interactive job dies, but it needs SLURM_CONF.
         kept = {name: os.environ[name] for name in ("SLURM_CONF",) if name in os.environ}
@@ -193,12 +199,12 @@ def _submit(
             jobs = executor.submit_array(tasks)
     except FailedJobError as error:
         raise UserError(f"Slurm refused the jobs: {str(error).strip()}") from None
-    for cell in (job.cell for job in todo):
-        Ledger(workspace, cell).set_jobs(
+    for experiment in (job.experiment for job in todo):
+        Ledger(workspace, experiment).set_jobs(
             {
                 job.job_id: f"{workspace.local.name}/slurm/{job.job_id}_0_log.out"
-                for job, its_cell in zip(jobs, turns, strict=True)
-                if its_cell is cell
+                for job, its_experiment in zip(jobs, turns, strict=True)
+                if its_experiment is experiment
             }
         )
     return {job.job_id for job in jobs}

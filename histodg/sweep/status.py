@@ -1,6 +1,6 @@
 """A sweep's plan against what has become of it. Imports neither torch nor DVC."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -16,11 +16,11 @@ from histodg.runs.record import RunRecord
 from histodg.runs.store import RECORD_FORMAT, Needs, StoredRun
 from histodg.sweep.board import worker_table
 from histodg.sweep.heartbeat import Heartbeat, read_heartbeats
-from histodg.sweep.ledger import WHOLE_CELL, Failure, Ledger
-from histodg.sweep.orders import Cell
+from histodg.sweep.ledger import WHOLE_EXPERIMENT, Failure, Ledger
 from histodg.sweep.plan import read_sweeps, saved_plans
 from histodg.sweep.queue_status import QueuedExperiment, queue_table, queued_experiments
 from histodg.sweep.slurm_queue import active_jobs
+from histodg.sweep.work_list import Experiment
 from histodg.workspace import Workspace
 
 STATES = ("finished", "diverged", "running", "failed", "waiting")
@@ -50,8 +50,8 @@ def _serves(outcome: _Outcome, stored: StoredRun, needs: Needs) -> bool:
 
 
 @dataclass(frozen=True)
-class CellStatus:
-    cell: Cell
+class ExperimentStatus:
+    experiment: Experiment
     states: dict[str, str]
     """The state of each run by its name, which is one of STATES."""
     failures: list[Failure]
@@ -62,10 +62,10 @@ class CellStatus:
 
 @dataclass(frozen=True)
 class Status:
-    """What has become of a sweep's cells, and of the experiments in DVC's queue."""
+    """What has become of a sweep's experiments, and of those in DVC's queue."""
 
     title: str
-    cells: list[CellStatus]
+    experiments: list[ExperimentStatus]
     queue: list[QueuedExperiment] = field(default_factory=list)
     hint: str = ""
     workers: list[Heartbeat] = field(default_factory=list)
@@ -73,16 +73,18 @@ class Status:
 
     @property
     def summary(self) -> str:
-        return "\n".join([*failure_lines(self.cells), totals(self.cells), self.hint])
+        return "\n".join([*failure_lines(self.experiments), totals(self.experiments), self.hint])
 
     def __str__(self) -> str:
         lines = [text_table(queue_table(self.queue))] if self.queue else []
-        if self.cells:
+        if self.experiments:
             header = ["dataset", "algorithm", "runs", *STATES, "experiment"]
-            lines.append(text_table(Table("status", self.title, header, [*map(_row, self.cells)])))
-            states = (item for status in self.cells for item in status.states.items())
+            lines.append(
+                text_table(Table("status", self.title, header, [*map(_row, self.experiments)]))
+            )
+            states = (item for status in self.experiments for item in status.states.items())
             lines += [printable(f"Diverged: {n}") for n, state in states if state == "diverged"]
-            lines += [*failure_lines(self.cells), totals(self.cells)]
+            lines += [*failure_lines(self.experiments), totals(self.experiments)]
         if self.workers:
             table = text_table(worker_table(self.workers, self._runs_left()))
             lines.append(f"\n{table.rstrip()}" if lines else table.rstrip())
@@ -92,45 +94,55 @@ class Status:
 
     def _runs_left(self) -> int:
         """Counts the unfinished runs, or gives 0 for unknown if a worker has other runs."""
-        states = {s.cell.runs[name]: state for s in self.cells for name, state in s.states.items()}
+        states = {
+            s.experiment.runs[name]: state
+            for s in self.experiments
+            for name, state in s.states.items()
+        }
         if any(worker.key not in states for worker in self.workers):
             return 0
         return sum(state in ("running", "waiting") for state in states.values())
 
 
-def cell_statuses(finder: RunFinder, wanted: list[tuple[Cell, Needs]]) -> list[CellStatus]:
-    workspace, cells = finder.workspace, [cell for cell, _ in wanted]
-    ledgers = [Ledger(workspace, cell) for cell in cells]
+def experiment_statuses(
+    finder: RunFinder, wanted: list[tuple[Experiment, Needs]]
+) -> list[ExperimentStatus]:
+    workspace, experiments = finder.workspace, [experiment for experiment, _ in wanted]
+    ledgers = [Ledger(workspace, experiment) for experiment in experiments]
     jobs = [ledger.jobs() for ledger in ledgers]
     # Before the runs are looked at, or a job that ends in between would seem to have failed.
     active = _active_jobs() if any(jobs) else set()
     recorded = experiment_names(workspace.main)
-    found = finder.load((key for cell in cells for key in cell.runs.values()), _outcome)
+    found = finder.load(
+        (key for experiment in experiments for key in experiment.runs.values()), _outcome
+    )
     statuses = []
-    for (cell, needs), ledger, logs in zip(wanted, ledgers, jobs, strict=True):
+    for (experiment, needs), ledger, logs in zip(wanted, ledgers, jobs, strict=True):
         outcomes = {
             key: found[key].status
-            for key in cell.runs.values()
+            for key in experiment.runs.values()
             if key in found and _serves(found[key], StoredRun.of(workspace, key), needs)
         }
-        is_recorded = cell.experiment in recorded
+        is_recorded = experiment.name in recorded
         failures = {k: f for k, f in ledger.failures().items() if k not in outcomes}
-        if is_recorded and len(outcomes) == len(cell.runs):
-            failures.pop(WHOLE_CELL, None)
+        if is_recorded and len(outcomes) == len(experiment.runs):
+            failures.pop(WHOLE_EXPERIMENT, None)
         elif logs and active is not None and not active & logs.keys() and not failures:
             job, log = next(iter(logs.items()))
             message = f"The Slurm job {job} ended before its runs were finished."
-            failures[WHOLE_CELL] = Failure(what=cell.title, message=message, log=log)
+            failures[WHOLE_EXPERIMENT] = Failure(what=experiment.title, message=message, log=log)
         states: dict[str, str] = {}
-        for name, key in cell.runs.items():
+        for name, key in experiment.runs.items():
             if key in outcomes:
                 states[name] = outcomes[key]
             elif StoredRun.of(workspace, key).is_claimed():
                 states[name] = "running"
             else:
-                states[name] = "failed" if failures.keys() & {key, WHOLE_CELL} else "waiting"
+                states[name] = "failed" if failures.keys() & {key, WHOLE_EXPERIMENT} else "waiting"
         alive = sorted(logs.keys() & (active or set()))
-        statuses.append(CellStatus(cell, states, list(failures.values()), is_recorded, alive))
+        statuses.append(
+            ExperimentStatus(experiment, states, list(failures.values()), is_recorded, alive)
+        )
     return statuses
 
 
@@ -147,21 +159,21 @@ def read_status(workspace: Workspace, every_sweep: bool = False) -> Status:
     queue, hint = queued_experiments(workspace), ""
     if sweeps := list(read_sweeps(plans if every_sweep else plans[:1])):
         title = "Every sweep" if every_sweep else "The latest sweep"
-        cells = list({c.experiment: (c, n) for sweep in sweeps for c, n in sweep.needs()}.values())
+        experiments = list({c.name: (c, n) for sweep in sweeps for c, n in sweep.needs()}.values())
     else:
-        title, cells = (
+        title, experiments = (
             "The experiments",
-            [(cell, Needs()) for cell in _cells_of_experiments(finder)],
+            [(experiment, Needs()) for experiment in _recorded_experiments(finder)],
         )
     workers = read_heartbeats(workspace)
-    if not (cells or queue or workers):
+    if not (experiments or queue or workers):
         hint = "There is no sweep and no experiment here yet. `histodg sweep` starts one."
     elif len(plans) > 1 and not every_sweep:
         hint = f"--all adds the earlier sweeps, of which there are {len(plans) - 1}."
-    return Status(title, cell_statuses(finder, cells), queue, hint, workers)
+    return Status(title, experiment_statuses(finder, experiments), queue, hint, workers)
 
 
-def failure_lines(statuses: list[CellStatus]) -> list[str]:
+def failure_lines(statuses: list[ExperimentStatus]) -> list[str]:
     return [
         printable(line)
         for status in statuses
@@ -171,8 +183,8 @@ def failure_lines(statuses: list[CellStatus]) -> list[str]:
     ]
 
 
-def totals(statuses: list[CellStatus]) -> str:
-    states = {s.cell.runs[name]: state for s in statuses for name, state in s.states.items()}
+def totals(statuses: list[ExperimentStatus]) -> str:
+    states = {s.experiment.runs[name]: state for s in statuses for name, state in s.states.items()}
     counts = Counter(states.values())
     return (
         f"{sum(status.recorded for status in statuses)} of {len(statuses)} experiments are "
@@ -181,23 +193,27 @@ def totals(statuses: list[CellStatus]) -> str:
     )
 
 
-def _row(status: CellStatus) -> list[TableEntry]:
-    cell, counts = status.cell, Counter(status.states.values())
-    numbers = [len(cell.runs), *(counts[state] for state in STATES)]
+def _row(status: ExperimentStatus) -> list[TableEntry]:
+    experiment, counts = status.experiment, Counter(status.states.values())
+    numbers = [len(experiment.runs), *(counts[state] for state in STATES)]
     jobs = f"in Slurm: {', '.join(status.jobs)}" if status.jobs else ""
     return [
-        *(words(cell.dataset), words(cell.label)),
+        *(words(experiment.dataset), words(experiment.label)),
         *(TableEntry(str(number or "")) for number in numbers),
-        words(cell.experiment if status.recorded else jobs),
+        words(experiment.name if status.recorded else jobs),
     ]
 
 
-def _cells_of_experiments(finder: RunFinder) -> list[Cell]:
-    cells: dict[tuple[str, str, str], Cell] = {}
-    for experiment, plan in finder.experiments.plans:
-        for name, key in plan.runs.items() if experiment != "HEAD" else ():
-            dataset, method, _ = name.split("/")
-            if (place := (dataset, method, experiment)) not in cells:
-                cells[place] = Cell(dataset=dataset, method=method, experiment=experiment, runs={})
-            cells[place].runs[name] = key
-    return [cells[place] for place in sorted(cells)]
+def _recorded_experiments(finder: RunFinder) -> list[Experiment]:
+    """Returns DVC's experiments, split by dataset and method, for a clone that has no sweep."""
+    found: dict[tuple[str, str, str], dict[str, str]] = defaultdict(dict)
+    for name, plan in finder.experiments.plans:
+        if name == "HEAD":
+            continue
+        for run, key in plan.runs.items():
+            dataset, method, _ = run.split("/")
+            found[dataset, method, name][run] = key
+    return [
+        Experiment(dataset=dataset, method=method, name=name, runs=runs)
+        for (dataset, method, name), runs in sorted(found.items())
+    ]

@@ -22,7 +22,7 @@ from histodg.errors import UserError
 from histodg.sweep.backlog import Backlog
 from histodg.sweep.leases import Devices, Lease
 from histodg.sweep.ledger import Ledger
-from histodg.sweep.orders import Event
+from histodg.sweep.work_list import Event
 from histodg.training.memory import FOR_THE_HOST
 
 MOST_CRASHES = 2
@@ -51,9 +51,9 @@ class Supervisor:
     def __init__(
         self, backlog: Backlog, devices: Devices, on_event: Callable[[Event], None]
     ) -> None:
-        self.backlog, self.order, self.devices, self.on_event = (
+        self.backlog, self.work_list, self.devices, self.on_event = (
             backlog,
-            backlog.order,
+            backlog.work_list,
             devices,
             on_event,
         )
@@ -89,7 +89,7 @@ class Supervisor:
         if self._closed or not (vacant := most - len(self._workers)):
             return False
         # Every node must come to the rendezvous, and every embedder goes through all the runs.
-        if not (self.order.nodes or self.order.embed_only):
+        if not (self.work_list.nodes or self.work_list.embed_only):
             free = (run for run in backlog.open_runs() if not backlog.stored(*run).is_claimed())
             starting = sum(worker.last_event is None for worker in self._workers)
             vacant = min(vacant, len(list(islice(free, most))) - starting)
@@ -97,7 +97,7 @@ class Supervisor:
             if lease := self.devices.lease(first=not self._workers):
                 self._start(lease, folder)
         if self._workers:
-            self._closed = self.order.nodes is not None
+            self._closed = self.work_list.nodes is not None
         elif vacant > 0:
             say_once(WAITING_FOR_GPUS, self._said)
         elif wait_for_others and any(backlog.open_runs()):
@@ -108,14 +108,14 @@ class Supervisor:
 
     def _start(self, lease: Lease, folder: Path) -> None:
         name = f"{os.uname().nodename}-{uuid.uuid4().hex[:8]}"
-        order = self.order.model_copy(update={"cores": lease.cores})
-        (file := folder / f"{name}.json").write_text(order.model_dump_json(), "utf-8")
-        log = order.workspace.local / "logs" / f"{name}.log"
+        work_list = self.work_list.model_copy(update={"cores": lease.cores})
+        (file := folder / f"{name}.json").write_text(work_list.model_dump_json(), "utf-8")
+        log = work_list.workspace.local / "logs" / f"{name}.log"
         log.parent.mkdir(parents=True, exist_ok=True)
         with log.open("ab") as errors:
             process = subprocess.Popen(
                 [sys.executable, "-m", "histodg.sweep.worker_process", str(file)],
-                cwd=order.workspace.root,
+                cwd=work_list.workspace.root,
                 env=lease.environment(self.devices.processes),
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
@@ -136,7 +136,7 @@ class Supervisor:
                     self._read(worker, line)
             elif (code := self._reap(worker)) not in (0, *ASKED_TO_STOP):
                 self._record_crash(worker, code)
-            elif self.order.embed_only and not code:
+            elif self.work_list.embed_only and not code:
                 self._closed, self._last_error = True, ""
         # The loaders of a killed worker would keep its pipe open, and its run claimed.
         for worker in self._workers:
@@ -177,13 +177,17 @@ class Supervisor:
             self._failed_starts += 1
             self._closed |= self._failed_starts >= MOST_CRASHES * self.devices.most_workers
             return
-        (cell,) = (job.cell for job in self.order.jobs if job.cell.experiment == event.experiment)
-        ledger, key = Ledger(self.order.workspace, cell), cell.runs[event.run]
+        (experiment,) = (
+            job.experiment for job in self.work_list.jobs if job.experiment.name == event.experiment
+        )
+        ledger, key = Ledger(self.work_list.workspace, experiment), experiment.runs[event.run]
         if not ledger.has_failed(key):
             say(f"{event.run}: its worker ended with {how}.")
             self._crashes[key] += 1
-            if self._crashes[key] >= MOST_CRASHES or self.order.nodes:
+            if self._crashes[key] >= MOST_CRASHES or self.work_list.nodes:
                 message = f"Its worker ended with {how}, perhaps for lack of memory. {FOR_THE_HOST}"
                 ledger.fail(key, event.run, message, ledger.log(event.run))
-        if self.order.embed_only and ledger.has_failed(key):  # another would begin with the same
+        if self.work_list.embed_only and ledger.has_failed(
+            key
+        ):  # another would begin with the same
             self._closed, self._last_error = True, ""

@@ -10,7 +10,7 @@ from histodg.planning.specs import plan_runs
 from histodg.runs.record import RunSpec
 from histodg.sweep.backlog import Backlog
 from histodg.sweep.heartbeat import HeartbeatWriter
-from histodg.sweep.orders import Event, Job, Order
+from histodg.sweep.work_list import Event, Job, WorkList
 from histodg.training.memory import advising, embedding_advice, training_advice
 from histodg.training.runner import Runner, summary
 
@@ -19,11 +19,15 @@ class Worker:
     """Claims and trains the runs of a work list, one at a time."""
 
     def __init__(
-        self, order: Order, world: World, tell: Callable[[Event], None], heartbeats: HeartbeatWriter
+        self,
+        work_list: WorkList,
+        world: World,
+        tell: Callable[[Event], None],
+        heartbeats: HeartbeatWriter,
     ) -> None:
-        self.order, self.world, self.tell, self._heartbeats = order, world, tell, heartbeats
-        self._backlog = Backlog(order)
-        self._jobs = {job.cell.experiment: job for job in order.jobs}
+        self.work_list, self.world, self.tell, self._heartbeats = work_list, world, tell, heartbeats
+        self._backlog = Backlog(work_list)
+        self._jobs = {job.experiment.name: job for job in work_list.jobs}
         self._runner: Runner | None = None
         self._specs: dict[str, RunSpec] = {}
 
@@ -41,18 +45,18 @@ class Worker:
     def work(self, job: Job, name: str) -> None:
         """Train the run, from its checkpoint if it has one, and store it."""
         with self._heartbeats.at_work(
-            name, job.cell.runs[name], job.settings.report.selection_metric
+            name, job.experiment.runs[name], job.settings.report.selection_metric
         ):
             self._work(job, name)
 
     def _work(self, job: Job, name: str) -> None:
         spec, runner = self._spec(job, name), self._runner_for(job)
-        event = Event(kind="progress", experiment=job.cell.experiment, run=name)
+        event = Event(kind="progress", experiment=job.experiment.name, run=name)
         train = job.settings.train
         if spec.protocol.frozen:
             with advising("embedding", embedding_advice(train)):
                 runner.embed(spec, lambda text: self.tell(event.model_copy(update={"text": text})))
-        if self.order.embed_only:
+        if self.work_list.embed_only:
             return
         started = time.monotonic()
         advice = training_advice(train, on_bags=spec.data.kind != "patches")
@@ -71,8 +75,10 @@ class Worker:
             self.tell(event.model_copy(update=news))
 
     def _claims(self, wait_for_others: bool) -> Iterator[tuple[str, ...]]:
-        if self.order.embed_only:  # each file of features has a lock of its own
-            yield from ((j.cell.experiment, name) for j in self.order.jobs for name in j.cell.runs)
+        if self.work_list.embed_only:  # each file of features has a lock of its own
+            yield from (
+                (j.experiment.name, name) for j in self.work_list.jobs for name in j.experiment.runs
+            )
             return
         while True:
             taken_by_others = False
@@ -80,7 +86,7 @@ class Worker:
                 with self._backlog.stored(job, name).claim() as claimed:
                     taken_by_others |= not claimed
                     if claimed and self._backlog.is_open(job, name):
-                        yield job.cell.experiment, name
+                        yield job.experiment.name, name
             if not (taken_by_others and wait_for_others):
                 return
             time.sleep(1)
@@ -90,17 +96,19 @@ class Worker:
         """Returns a runner. It is kept from one method to the next, to read the index once."""
         settings = job.settings.model_copy(update={"algorithms": ["ERM"]})
         if self._runner is None or self._runner.settings != settings:
-            self._runner = Runner(settings, self.order.workspace, self.world, self.order.cores)
+            self._runner = Runner(
+                settings, self.work_list.workspace, self.world, self.work_list.cores
+            )
         return self._runner
 
     def _spec(self, job: Job, name: str) -> RunSpec:
         """Plans the run again, so that it is never stored under the key of other code or data."""
-        if (key := job.cell.runs[name]) not in self._specs:
-            specs = job.unplanned or plan_runs(job.settings, self.order.workspace)
+        if (key := job.experiment.runs[name]) not in self._specs:
+            specs = job.unplanned or plan_runs(job.settings, self.work_list.workspace)
             self._specs = {spec.key: spec for spec in specs}
         if key not in self._specs:
             raise UserError(
-                f"The data, weights or code of {job.cell.title} changed after its runs were "
+                f"The data, weights or code of {job.experiment.title} changed after its runs were "
                 "planned. Run the same command again to plan them anew."
             )
         return self._specs[key]

@@ -16,8 +16,8 @@ from histodg._util.program import program
 from histodg._util.progress import say
 from histodg.errors import UserError
 from histodg.sweep.heartbeat import HeartbeatWriter
-from histodg.sweep.ledger import WHOLE_CELL, Ledger, is_disk_full, one_line
-from histodg.sweep.orders import Event, Job, Order
+from histodg.sweep.ledger import WHOLE_EXPERIMENT, Ledger, is_disk_full, one_line
+from histodg.sweep.work_list import Event, Job, WorkList
 
 if TYPE_CHECKING:
     from histodg.algorithms.distributed import World
@@ -28,10 +28,10 @@ TORCHRUN_SECONDS = 10
 
 
 def main(file: Path) -> None:
-    order = Order.model_validate_json(file.read_bytes())
-    processes = order.jobs[0].settings.train.processes
-    if (processes > 1 or order.nodes) and not under_torchrun():
-        _torchrun(file, order, processes)
+    work_list = WorkList.model_validate_json(file.read_bytes())
+    processes = work_list.jobs[0].settings.train.processes
+    if (processes > 1 or work_list.nodes) and not under_torchrun():
+        _torchrun(file, work_list, processes)
         return
     # Only now, since a process that starts the ranks trains nothing itself.
     from histodg.algorithms.distributed import join_world
@@ -41,16 +41,16 @@ def main(file: Path) -> None:
     os.dup2(2, 1)
     with join_world() as world:
         gpus = os.environ.get("CUDA_VISIBLE_DEVICES", "")
-        heartbeats = HeartbeatWriter(order.workspace, gpus, logs=True)
-        worker = Worker(order, world, partial(_send, events), heartbeats)
+        heartbeats = HeartbeatWriter(work_list.workspace, gpus, logs=True)
+        worker = Worker(work_list, world, partial(_send, events), heartbeats)
         with worker.watched():
             for job, name in worker.runs():
                 _attempt(worker, job, name)
 
 
 def _attempt(worker: "Worker", job: Job, name: str) -> None:
-    ledger, world = Ledger(worker.order.workspace, job.cell), worker.world
-    event = partial(Event, experiment=job.cell.experiment, run=name)
+    ledger, world = Ledger(worker.work_list.workspace, job.experiment), worker.world
+    event = partial(Event, experiment=job.experiment.name, run=name)
     if world.rank == 0:
         worker.tell(event(kind="started"))
     with _output_to(log := ledger.log(name)):
@@ -61,13 +61,18 @@ def _attempt(worker: "Worker", job: Job, name: str) -> None:
             if is_disk_full(error):
                 worker.tell(event(kind="disk-full"))
                 os._exit(1)
-            # Missing data or weights would fail every run of the cell, and some only slowly.
+            # Missing data or weights would fail every run of the experiment, and some only slowly.
             expected = isinstance(error, UserError)
             say(f"error: {error}" if expected else traceback.format_exc())
             if world.size > 1 and not expected:
                 # A killed rank makes the others fail. torchrun then ends them, and the run resumes.
                 time.sleep(TORCHRUN_SECONDS)
-            ledger.fail(WHOLE_CELL if expected else job.cell.runs[name], name, one_line(error), log)
+            ledger.fail(
+                WHOLE_EXPERIMENT if expected else job.experiment.runs[name],
+                name,
+                one_line(error),
+                log,
+            )
             worker.tell(event(kind="failed", text=one_line(error)))
             # Other ranks may be waiting for this one, and a CUDA error spoils the process.
             if world.size > 1 or (world.device.type != "cpu" and not expected):
@@ -107,7 +112,7 @@ def _output_to(log: Path) -> Iterator[None]:
         os.close(before)
 
 
-def _torchrun(file: Path, order: Order, processes: int) -> None:
+def _torchrun(file: Path, work_list: WorkList, processes: int) -> None:
     """Run this module again as each of this machine's ranks."""
     from torch.distributed import run as launcher
     from torch.distributed.elastic.multiprocessing.api import SignalException
@@ -116,7 +121,7 @@ def _torchrun(file: Path, order: Order, processes: int) -> None:
     os.environ[PARENT_VARIABLE] = str(os.getpid())
     # Port 0 is any free port, so that workers on one machine never collide.
     rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    if nodes := order.nodes:
+    if nodes := work_list.nodes:
         rendezvous = [
             *(f"--nnodes={nodes.count}", f"--node-rank={nodes.rank}"),
             *(f"--master-addr={nodes.host}", f"--master-port={nodes.port}"),

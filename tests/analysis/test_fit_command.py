@@ -12,8 +12,8 @@ from histodg.planning.recorded_settings import settings_of_run
 from histodg.planning.specs import plan_runs
 from histodg.runs.collection import Gathered
 from histodg.sweep.fit_command import fit_command
-from histodg.sweep.orders import Cell
 from histodg.sweep.plan import Sweep
+from histodg.sweep.work_list import Experiment
 
 CHANGES = [
     [],
@@ -33,8 +33,8 @@ def command_for(workspace, usual, changes, source, method="CORAL"):
     if source == "record":
         for record in records:
             record.settings = settings_of_run(swept, record.spec, record.backbone)
-    cells = [Cell.of("demo", method, {spec.name: spec.key for spec in specs}, swept)]
-    sweep = Sweep(params=swept.model_dump_json(), baseline="", snapshot="", cells=cells)
+    experiments = [Experiment.of("demo", method, {spec.name: spec.key for spec in specs}, swept)]
+    sweep = Sweep(params=swept.model_dump_json(), baseline="", snapshot="", experiments=experiments)
     saved = [sweep] if source == "saved sweep" else []
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("histodg.migrations.records.read_sweeps", lambda plans: saved)

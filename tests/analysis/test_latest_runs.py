@@ -13,8 +13,8 @@ from histodg._util.yaml_text import edit_params
 from histodg.errors import UserError
 from histodg.runs.predictions import write_predictions
 from histodg.runs.store import StoredRun
-from histodg.sweep.orders import Cell
 from histodg.sweep.plan import Sweep, saved_plans
+from histodg.sweep.work_list import Experiment
 
 CLOCK = itertools.count(int(time.time()) - 10_000, 10)
 
@@ -26,7 +26,7 @@ def runs(*methods, trials=1, **changes):
 
 def sweep(study, gathered, *, settings=(), finished=True, varied=(), now=False):
     """Leave what `histodg sweep` does, but for the experiments."""
-    workspace, cells = study.workspace, {}
+    workspace, experiments = study.workspace, {}
     for run in gathered.records:
         spec = run.spec
         if finished:
@@ -35,15 +35,17 @@ def sweep(study, gathered, *, settings=(), finished=True, varied=(), now=False):
             )
             run.write(StoredRun.of(workspace, spec.key).record)
         changes = {f"train.{name}": getattr(spec.protocol, name) for name in varied}
-        cell = Cell(
-            dataset=spec.dataset, method=spec.method, experiment=spec.key, runs={}, changes=changes
+        experiment = Experiment(
+            dataset=spec.dataset, method=spec.method, name=spec.key, runs={}, changes=changes
         )
-        cells.setdefault((spec.method, str(changes)), cell).runs[spec.name] = spec.key
+        experiments.setdefault((spec.method, str(changes)), experiment).runs[spec.name] = spec.key
     snapshot = workspace.local / "snapshots" / "first" / "params.yaml"
     snapshot.parent.mkdir(parents=True, exist_ok=True)
     snapshot.write_text(workspace.params.read_text())
     params = edit_params(workspace.params.read_text(), dict(settings))
-    Sweep(params=params, baseline="", snapshot="first", cells=[*cells.values()]).save(workspace)
+    Sweep(params=params, baseline="", snapshot="first", experiments=[*experiments.values()]).save(
+        workspace
+    )
     if not now:
         os.utime(saved_plans(workspace)[0], (next(CLOCK),) * 2)
 

@@ -16,7 +16,7 @@ from histodg.planning.specs import plan_runs
 from histodg.sweep import slurm
 from histodg.sweep.executor import embed_for, train_runs
 from histodg.sweep.leases import Devices
-from histodg.sweep.orders import Cell, Event
+from histodg.sweep.work_list import Event, Experiment
 
 HOLDER = """
 from histodg.config import TrainSettings
@@ -147,8 +147,8 @@ def test_an_embedder_that_keeps_dying_is_given_up(packed, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "94,95")
     settings = settings_with(train={"frozen": True})
     specs = plan_runs(settings, packed)[:1]
-    cell = Cell.of("demo", "ERM", {specs[0].name: specs[0].key}, settings)
-    event = Event(kind="started", experiment=cell.experiment, run=specs[0].name).model_dump_json()
+    experiment = Experiment.of("demo", "ERM", {specs[0].name: specs[0].key}, settings)
+    event = Event(kind="started", experiment=experiment.name, run=specs[0].name).model_dump_json()
     (dying := packed.main / "dying").write_text(f"#!/bin/sh\necho '{event}'\nkill -9 $$\n")
     dying.chmod(0o755)
     monkeypatch.setattr("sys.executable", str(dying))

@@ -12,7 +12,7 @@ from histodg._util.yaml_text import edit_params, parse_yaml, read_yaml
 from histodg.config import load_settings
 from histodg.planning.specs import plan_runs
 from histodg.runs.experiments import experiment_names
-from histodg.sweep.cells import cells_of
+from histodg.sweep.experiments import experiments_of
 from histodg.sweep.plan import Sweep
 from histodg.sweep.queue import overrides
 from histodg.sweep.request import PRESETS, make_request
@@ -36,16 +36,16 @@ def test_the_queue_gets_the_runs_of_a_plain_sweep(preset, tmp_path):
         changes["domains"] = {"train": ["site_a", "site_b"], "test": ["site_c"]}
     methods = ["ERM+SWAD", "DANN", "CORAL+owner/model.v1"]
     request = make_request(workspace, preset, ["demo"], methods, changes)
-    sweep = Sweep(params=request.params, baseline="", snapshot="", cells=[])
-    cells = cells_of(workspace, request)
-    assert len(cells) == 3
-    for cell in cells:
-        wanted = parse_yaml(sweep.params_of(cell))
+    sweep = Sweep(params=request.params, baseline="", snapshot="", experiments=[])
+    experiments = experiments_of(workspace, request)
+    assert len(experiments) == 3
+    for experiment in experiments:
+        wanted = parse_yaml(sweep.params_of(experiment))
         workspace.params.write_text(own)
         apply_overrides(workspace.params, list(overrides(parse_yaml(own), wanted)))
         assert read_yaml(workspace.params) == wanted
         planned = plan_runs(load_settings(workspace.params), workspace)
-        assert {spec.name: spec.key for spec in planned} == cell.runs
+        assert {spec.name: spec.key for spec in planned} == experiment.runs
 
 
 def test_awkward_names_reach_params_as_they_are(tmp_path):
@@ -88,7 +88,7 @@ def test_after_a_kill_dead_tasks_are_cleared_and_only_what_is_missing_is_queued(
     try:
         with in_background(workspace, tmp_path / "output", *arguments, env=steering.env) as sweep:
             (stage,) = steering.wait_at_gate(1, lambda: sweep.poll() is None)
-            wait_for(lambda: experiment_names(workspace.root), "the other cell")
+            wait_for(lambda: experiment_names(workspace.root), "the other experiment")
         ancestors = [psutil.Process(stage), *psutil.Process(stage).parents()]
         worker = next(process for process in ancestors if "queue-worker" in process.cmdline())
         for process in reversed(ancestors[: ancestors.index(worker) + 1]):

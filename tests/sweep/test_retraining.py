@@ -12,11 +12,11 @@ from histodg.planning.specs import plan_runs
 from histodg.runs.finder import RunFinder
 from histodg.runs.predictions import read_predictions
 from histodg.runs.store import Needs, StoredRun, export_runs
-from histodg.sweep.cells import cells_with
 from histodg.sweep.executor import train_runs
+from histodg.sweep.experiments import experiments_with
 from histodg.sweep.ledger import Ledger
 from histodg.sweep.plan import saved_plans
-from histodg.sweep.status import cell_statuses
+from histodg.sweep.status import experiment_statuses
 
 
 @pytest.fixture
@@ -41,10 +41,10 @@ def test_a_plan_says_first_that_pulled_runs_are_trained_again(study, capsys):
 
 def test_status_shows_them_as_waiting_or_failed(study):
     workspace = study.workspace
-    (cell,) = cells_with(workspace, by_auroc(workspace), {})
-    name, key = next(iter(cell.runs.items()))
-    Ledger(workspace, cell).fail(key, name, "a slip")
-    (status,) = cell_statuses(RunFinder(workspace), [(cell, Needs(metric="auroc"))])
+    (experiment,) = experiments_with(workspace, by_auroc(workspace), {})
+    name, key = next(iter(experiment.runs.items()))
+    Ledger(workspace, experiment).fail(key, name, "a slip")
+    (status,) = experiment_statuses(RunFinder(workspace), [(experiment, Needs(metric="auroc"))])
     assert list(status.states.values()) == ["failed", "waiting", "waiting"]
     assert [failure.message for failure in status.failures] == ["a slip"]
 
@@ -69,6 +69,6 @@ def test_the_new_copy_is_found_with_its_own_predictions_wherever_it_lies(study, 
 def test_status_lists_the_experiments_of_a_damaged_plan(study, capsys):
     for plan in saved_plans(study.workspace):
         plan.write_text("{")
-    cells = study.status().cells
-    assert len(cells) == 5 and all(cell.recorded for cell in cells)
+    experiments = study.status().experiments
+    assert len(experiments) == 5 and all(experiment.recorded for experiment in experiments)
     assert "is damaged" in capsys.readouterr().err

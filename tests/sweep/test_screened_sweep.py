@@ -8,8 +8,8 @@ from histodg._util.yaml_text import edit_params
 from histodg.analysis.results import Results
 from histodg.planning.specs import plan_runs
 from histodg.runs.collection import Gathered
-from histodg.sweep.cells import cells_of
 from histodg.sweep.executor import train_runs
+from histodg.sweep.experiments import experiments_of
 from histodg.sweep.gather import gather_runs
 from histodg.sweep.plan import Sweep, saved_plans, settings_of
 from histodg.sweep.request import SweepRequest
@@ -23,11 +23,13 @@ def screen(workspace, changes):
     changes = {**SMALL, "train": train, "sweep": {"draws": 2, "trials": 2}, **changes}
     params = edit_params(workspace.params.read_text(), {**changes, "algorithms": METHODS})
     request = SweepRequest(["demo"], params, settings_of(params), {})
-    whole = Sweep(params=params, baseline="", snapshot="", cells=cells_of(workspace, request))
+    whole = Sweep(
+        params=params, baseline="", snapshot="", experiments=experiments_of(workspace, request)
+    )
     rounds = []
     for sweep in screened_sweeps(workspace, whole):
         sweep.save(workspace)
-        for settings in map(sweep.settings_of, sweep.cells):
+        for settings in map(sweep.settings_of, sweep.experiments):
             train_runs(plan_runs(settings, workspace), settings, workspace, workers=1)
         rounds.append(sweep)
     return whole, rounds
@@ -39,12 +41,14 @@ def test_the_better_methods_and_erm_get_the_runs_of_a_full_sweep(packed, test):
     whole, rounds = screen(packed, {"domains.test": test})
 
     gathered = gather_runs(packed)
-    dropped, full = gathered.screened_out["demo"], {c.method: c for c in whole.cells}
+    dropped, full = gathered.screened_out["demo"], {c.method: c for c in whole.experiments}
     assert len(dropped) == 3 and "ERM" not in dropped
     assert not gathered.missing and len(saved_plans(packed)) == 1
-    for cell in rounds[-1].cells:
-        assert cell.runs.items() <= full[cell.method].runs.items()
-        assert (cell.experiment == full[cell.method].experiment) == (cell.method not in dropped)
+    for experiment in rounds[-1].experiments:
+        assert experiment.runs.items() <= full[experiment.method].runs.items()
+        assert (experiment.name == full[experiment.method].name) == (
+            experiment.method not in dropped
+        )
 
     first = [r for r in gathered.records if r.spec.draw == r.spec.trial == 0]
     results = Results(Gathered(first), whole.settings.report)

@@ -1,4 +1,4 @@
-"""A sweep's cells as ordinary DVC experiments, and runs that arrive in them."""
+"""A sweep's experiments as ordinary DVC experiments, and runs that arrive in them."""
 
 import json
 import re
@@ -44,7 +44,7 @@ def files_of(workspace, commit_id):
 def test_dvc_shows_compares_and_applies_them(undisturbed, tmp_path, shell):
     workspace = copy_of(undisturbed, tmp_path)
     assert git(workspace.root, "diff", "HEAD", "--", "params.yaml", "data") == ""
-    names = {cell.title: cell.experiment for cell in plan_of(workspace).cells}
+    names = {experiment.title: experiment.name for experiment in plan_of(workspace).experiments}
     erm, macenko = names["demo/ERM"], names["demo_small/Macenko"]
 
     shown = json.loads(shell("dvc", "exp", "show", "--json", cwd=workspace.root))
@@ -65,7 +65,7 @@ def test_dvc_shows_compares_and_applies_them(undisturbed, tmp_path, shell):
     assert stages_run(shell("dvc", "repro", cwd=workspace.root)) == []
 
 
-def test_cells_that_finish_at_once_are_each_recorded_once(undisturbed, tmp_path, monkeypatch):
+def test_experiments_that_finish_at_once_are_each_recorded_once(undisturbed, tmp_path, monkeypatch):
     monkeypatch.setenv("DVC_STUDIO_TOKEN", "dummy-token")
     monkeypatch.setenv("DVC_STUDIO_URL", "http://127.0.0.1:9")
     workspace = copy_of(undisturbed, tmp_path)
@@ -76,10 +76,10 @@ def test_cells_that_finish_at_once_are_each_recorded_once(undisturbed, tmp_path,
     # As if the user were in the middle of a commit, and had gone on editing.
     (workspace.root / ".git" / "index.lock").touch()
     (workspace.root / "stages" / "report.py").write_text("half a thought")
-    cells = [sweep.cells[0], *sweep.cells[:3]]
+    experiments = [sweep.experiments[0], *sweep.experiments[:3]]
 
-    with ProcessPoolExecutor(len(cells), get_context("spawn")) as pool:
-        tasks = [pool.submit(record_experiment, workspace, sweep, c) for c in cells]
+    with ProcessPoolExecutor(len(experiments), get_context("spawn")) as pool:
+        tasks = [pool.submit(record_experiment, workspace, sweep, c) for c in experiments]
 
     for task in tasks:
         task.result()
@@ -87,7 +87,7 @@ def test_cells_that_finish_at_once_are_each_recorded_once(undisturbed, tmp_path,
     assert {
         name: files_of(workspace, commit_id)
         for name, commit_id in experiment_commits(workspace.root)
-    } == {cell.experiment: trees[cell.experiment] for cell in cells}
+    } == {experiment.name: trees[experiment.name] for experiment in experiments}
     history = subprocess.check_output(["git", "log", "--all", "-p", "--text"], cwd=workspace.root)
     assert b"dummy-token" not in history and bytes(tmp_path.parent) not in history
 
@@ -107,8 +107,8 @@ def test_links_and_the_users_own_stages_are_part_of_an_experiment(undisturbed, t
     sweep = plan_of(workspace).model_copy(
         update={"baseline": head, "snapshot": take_snapshot(workspace)}
     )
-    cell = sweep.cells[0].model_copy(update={"experiment": "own"})
-    record_experiment(workspace, sweep, cell)
+    experiment = sweep.experiments[0].model_copy(update={"name": "own"})
+    record_experiment(workspace, sweep, experiment)
     saved = dict(experiment_commits(workspace.root))["own"]
     assert git(workspace.root, "show", f"{saved}:count.txt") == "3"
     assert git(workspace.root, "show", f"{saved}:plugins") == str(tmp_path / "plugins")
@@ -154,7 +154,7 @@ def test_pulled_runs_are_reported_and_never_trained_again(shared, undisturbed, t
         gather_runs(clone).predictions(record).equals(gather_runs(undisturbed).predictions(record))
     )
     assert shell("histodg", "report", cwd=clone.root) == tables[1]
-    erm = plan_of(clone).cells[0].runs.values()
+    erm = plan_of(clone).experiments[0].runs.values()
     adopt_runs(clone, erm)
     assert all(StoredRun.of(clone, key).predictions.is_file() for key in erm)
 
@@ -180,7 +180,7 @@ def test_a_damaged_record_is_taken_from_its_experiment_and_a_newer_one_is_refuse
     undisturbed, tmp_path
 ):
     workspace = copy_of(undisturbed, tmp_path)
-    key = next(iter(plan_of(workspace).cells[0].runs.values()))
+    key = next(iter(plan_of(workspace).experiments[0].runs.values()))
     stored = StoredRun.of(workspace, key)
     whole = stored.record.read_bytes()
     stored.record.write_bytes(whole[:100])

@@ -15,8 +15,8 @@ from histodg.planning.specs import plan_runs
 from histodg.sweep.board import Board, _live_table, seconds_left, worker_lines
 from histodg.sweep.executor import train_runs
 from histodg.sweep.heartbeat import Heartbeat, HeartbeatWriter, read_heartbeats
-from histodg.sweep.orders import Order
 from histodg.sweep.status import read_status
+from histodg.sweep.work_list import WorkList
 from histodg.training.loop import Trainer
 
 WORKER = """
@@ -67,7 +67,7 @@ def test_the_time_left_shares_the_waiting_runs_among_the_workers():
 def test_a_sweep_of_many_runs_prints_few_lines(packed, monkeypatch, capsys):
     clock = [0.0]
     monkeypatch.setattr("time.monotonic", lambda: clock[0])
-    board = Board(Order(workspace=packed, jobs=[]), runs_left=100)
+    board = Board(WorkList(workspace=packed, jobs=[]), runs_left=100)
     for run in range(1, 101):
         clock[0] += 5
         board.say_progress(str(run), last=run == 100)

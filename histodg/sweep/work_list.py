@@ -3,7 +3,7 @@
 import re
 from typing import Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, ConfigDict, Field
 
 from histodg._util.files import digest
 from histodg._util.processes import Nodes
@@ -12,12 +12,15 @@ from histodg.runs.record import RunSpec
 from histodg.workspace import Workspace
 
 
-class Cell(BaseModel):
+class Experiment(BaseModel):
     """The runs of one method on one dataset, which become one DVC experiment."""
+
+    model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
 
     dataset: str
     method: str
-    experiment: str
+    name: str = Field(validation_alias="experiment", serialization_alias="experiment")
+    """Its name in DVC. Stored plans have this under the key `experiment`."""
     runs: dict[str, str]
     """The key of each run, by its name."""
     specs: list[RunSpec] = Field(default=[], exclude=True, repr=False)
@@ -28,11 +31,13 @@ class Cell(BaseModel):
     """How its settings differ from the sweep's, by dotted name."""
 
     @classmethod
-    def of(cls, dataset: str, method: str, runs: dict[str, str], settings: Settings) -> "Cell":
+    def of(
+        cls, dataset: str, method: str, runs: dict[str, str], settings: Settings
+    ) -> "Experiment":
         """Names the experiment after its content, so that every clone knows it when it arrives."""
         content = digest([runs, settings.report.identity()])[:8]
         name = re.sub(r"[^A-Za-z0-9_+-]", "_", f"{dataset}-{method}")[:120]
-        return cls(dataset=dataset, method=method, experiment=f"{name}-{content}", runs=runs)
+        return cls(dataset=dataset, method=method, name=f"{name}-{content}", runs=runs)
 
     @property
     def title(self) -> str:
@@ -47,14 +52,14 @@ class Cell(BaseModel):
 class Job(BaseModel):
     """An experiment with the settings that its runs are trained under."""
 
-    cell: Cell
+    experiment: Experiment
     settings: Settings
     """The sweep's settings, with the experiment's dataset, method and changes."""
     unplanned: list[RunSpec] = []
     """Runs that the settings do not lead to, as those of a final fit."""
 
 
-class Order(BaseModel):
+class WorkList(BaseModel):
     """The jobs that workers are given, and where they run."""
 
     workspace: Workspace

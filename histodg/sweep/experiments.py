@@ -1,4 +1,4 @@
-"""From a request to the cells of its sweep."""
+"""From a request to the experiments of its sweep."""
 
 from collections.abc import Mapping
 from itertools import product
@@ -12,8 +12,8 @@ from histodg.plugins import untracked_plugins
 from histodg.runs.record import RunSpec
 from histodg.shards.current import resharding_warning
 from histodg.sources.misread import require_read_correctly
-from histodg.sweep.orders import Cell
 from histodg.sweep.request import SweepRequest
+from histodg.sweep.work_list import Experiment
 from histodg.workspace import Workspace
 from histodg.workspace.catalog import require_dataset
 
@@ -39,7 +39,7 @@ def check_request(workspace: Workspace, request: SweepRequest) -> None:
 
 
 def require_hyperparameters_used(workspace: Workspace, request: SweepRequest) -> None:
-    """Refuse a hyper-parameter that the command sets, and that no cell of its sweep has."""
+    """Refuse a hyper-parameter that the command sets, and that no experiment of its sweep has."""
     unused = []
     for dataset, changes in product(request.datasets, request.combinations):
         settings = request.on(dataset, changes)
@@ -48,31 +48,35 @@ def require_hyperparameters_used(workspace: Workspace, request: SweepRequest) ->
     refuse_unused(request.changed, sorted(set.intersection(*unused)))
 
 
-def cells_of(workspace: Workspace, request: SweepRequest) -> list[Cell]:
-    """Plan the sweep. Settings that make no difference to a method give it one cell."""
-    cells: dict[str, Cell] = {}
+def experiments_of(workspace: Workspace, request: SweepRequest) -> list[Experiment]:
+    """Plan the sweep. Settings that make no difference to a method give it one experiment."""
+    experiments: dict[str, Experiment] = {}
     for dataset in request.datasets:
         for changes in request.combinations:
-            for cell in cells_with(workspace, request.on(dataset, changes), changes):
-                cells.setdefault(cell.experiment, cell)
-    return list(cells.values())
+            for experiment in experiments_with(workspace, request.on(dataset, changes), changes):
+                experiments.setdefault(experiment.name, experiment)
+    return list(experiments.values())
 
 
-def cells_with(
+def experiments_with(
     workspace: Workspace, settings: Settings, changes: Mapping[str, object]
-) -> list[Cell]:
-    """Plan a cell for each method. `changes` is how these settings differ from the sweep's."""
+) -> list[Experiment]:
+    """Plan each method's experiment. `changes` is how these settings differ from the sweep's."""
     runs: dict[str, list[RunSpec]] = {}
     for spec in plan_runs(settings, workspace):
         runs.setdefault(spec.method, []).append(spec)
-    cells = []
+    experiments = []
     for method, specs in runs.items():
-        cell = Cell.of(settings.dataset, method, {s.name: s.key for s in specs}, settings)
-        cell.specs = specs
-        cell.features = plan_features(specs, settings, workspace)
-        cell.changes = {name: value for name, value in changes.items() if name != "algorithms"}
-        cells.append(cell)
-    return cells
+        experiment = Experiment.of(
+            settings.dataset, method, {s.name: s.key for s in specs}, settings
+        )
+        experiment.specs = specs
+        experiment.features = plan_features(specs, settings, workspace)
+        experiment.changes = {
+            name: value for name, value in changes.items() if name != "algorithms"
+        }
+        experiments.append(experiment)
+    return experiments
 
 
 def not_applicable(workspace: Workspace, request: SweepRequest) -> dict[str, dict[str, str]]:
