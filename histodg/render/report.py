@@ -144,7 +144,7 @@ class Report:
     def text(
         self, *, statistics: bool = False, colour: bool = False, width: int | None = None
     ) -> str:
-        """Lay out the tables and then the verdict, which stays in view and is wrapped to `width`."""
+        """Lay out the tables and then the verdict, where it stays in view. `width` wraps it."""
         tables = [t for c in self.chapters for t in c.main_tables(statistics=statistics)]
         tables += self.overview if len(self.results.datasets) > 1 else []
         lines = protocol_lines(self.results)
