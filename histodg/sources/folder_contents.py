@@ -69,7 +69,7 @@ def _is_picture(path: str) -> bool:
 
 def _parts_of_slides(folder: Path, paths: list[str]) -> set[str]:
     """Find the files that hold the pixels of MIRAX and Hamamatsu VMS slides."""
-    parts = set()
+    parts: set[str] = set()
     for path in paths:
         if path.lower().endswith((".mrxs", ".vms", ".vmu")):
             with suppress(Unreadable, ValueError):  # The fault is named when the slide is read.

@@ -76,7 +76,7 @@ class Grid:
         if not self.min_tissue:
             return corners
         bare = [is_bare(overview, self.slide.bounds, self.box(x, y)) for x, y in corners.tolist()]
-        return corners[~np.array(bare, bool)]
+        return np.asarray(corners[~np.array(bare, bool)])
 
 
 @dataclass(frozen=True)
