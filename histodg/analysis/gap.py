@@ -12,9 +12,10 @@ from histodg.analysis.evidence import Evidence, read_evidence
 from histodg.analysis.intervals import Estimate, Panel
 from histodg.analysis.results import Results
 from histodg.analysis.selection import Pick
+from histodg.analysis.spread import Variance
 from histodg.config import Metric
 from histodg.runs.measures import Floats, mean_defined
-from histodg.runs.record import Checkpoint, Scores
+from histodg.runs.record import Checkpoint, RunSpec, Scores
 
 Cause = Literal["threshold", "signal", "both"]
 
@@ -127,8 +128,22 @@ def _fall(
     drops = np.where(whole[:, None], validation - held_out, np.nan)[None]
     groups = evidence.groups([method], trials, domains, metric, drops)
     panel = Panel(drops, groups, intervals=not biased and not evidence.absent)
-    (drop,) = panel.own_scores(np.array([0]), 1)
+    of_training = _training_patients_variance(results.specs[dataset], validation[whole].mean(1))
+    (drop,) = panel.own_scores(np.array([0]), 1, of_training)
     return Fall(float(validation[whole].mean()), float(held_out[whole].mean()), drop, biased)
+
+
+def _training_patients_variance(spec: RunSpec, by_trial: Floats) -> Variance | None:
+    """Estimates how validation scores would change with other patients at the training sites.
+
+    Every trial draws its validation part from the same patients, so more trials never average
+    that noise out. If each domain is held out in turn, the held-out scores already resample them.
+    """
+    if not (spec.roles and spec.roles.test) or len(by_trial) < 2:
+        return None
+    share = spec.protocol.validation_fraction
+    variance = by_trial.var(ddof=1) * share / (1 - share)
+    return Variance(np.array([variance]), np.array([len(by_trial) - 1.0]))
 
 
 def _without_selection_bias(

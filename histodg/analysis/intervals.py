@@ -74,9 +74,13 @@ class Panel:
         margins = np.where(self._intervals, margins, np.nan)
         return _estimates(np.nanmean(self.scores[ours], 1) - chance, margins, comparisons)
 
-    def own_scores(self, ours: Rows, comparisons: int) -> list[Estimate]:
-        """Estimates each method's own mean score."""
+    def own_scores(
+        self, ours: Rows, comparisons: int, other_patients: Variance | None = None
+    ) -> list[Estimate]:
+        """Estimates each method's own mean. `other_patients` adds noise that `groups` lacks."""
         of_trials, of_groups = self.trials.of_scores(ours), self.groups.variance(ours)
+        if other_patients:
+            of_groups += other_patients
         margins = self._measured_margin(of_trials, of_groups, comparisons)
         return _estimates(np.nanmean(self.scores[ours], 1), margins, comparisons)
 
