@@ -38,7 +38,12 @@ def _outcome(trials: int, random: np.random.Generator) -> tuple[bool, ...]:
     claimed = LEAD if counts[1].count == 0 else LEAD - RATE * (USUAL + LEAD - CHANCE)
     untrue = not low <= claimed <= high or counts[1].highest_rate < RATE
     miscounted = [found.count for found in counts] != [0, failed.sum(), 0, 0]
-    return "1" in winners and untrue, miscounted, choice == "1" and failed.any(), choice == "1"
+    return (
+        "1" in winners and untrue,
+        miscounted,
+        choice == "1" and bool(failed.any()),
+        choice == "1",
+    )
 
 
 def rates(studies: int, random: np.random.Generator) -> dict[str, float]:
@@ -48,7 +53,7 @@ def rates(studies: int, random: np.random.Generator) -> dict[str, float]:
         "it is chosen although it collapsed",
         "it is chosen",
     )
-    found = {}
+    found: dict[str, float] = {}
     for trials in (3, 10):
         shares = np.mean([_outcome(trials, random) for _ in range(studies)], 0)
         found |= {f"{trials} trials: {name}": v for name, v in zip(names, shares, strict=True)}

@@ -26,7 +26,7 @@ def _outcome(roles: Roles | None, weakening: float, random: np.random.Generator)
         positive = expit(margins * (2 * LABELS - 1))
         return np.stack([1 - positive, positive], 1)
 
-    for training, held_out in ("ab",) if roles else ("ab", "ba"):
+    for training, held_out in [("a", "b")] if roles else [("a", "b"), ("b", "a")]:
         for trial in range(TRIALS):
             pairs = 2 * random.choice(PATIENTS // 2, (2, VALIDATED // 2), replace=False)
             aside = np.concatenate([pairs[0], pairs[1] + 1])

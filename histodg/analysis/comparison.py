@@ -11,8 +11,8 @@ from histodg.analysis.gap import Gap, domain_gap
 from histodg.analysis.intervals import Estimate, Panel
 from histodg.analysis.outlook import Outlook, Question, larger_study
 from histodg.analysis.results import Results
-from histodg.analysis.spread import Rows
 from histodg.analysis.trial_noise import erratic
+from histodg.analysis.variance import Rows
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from itertools import combinations
 
 import numpy as np
 
-from histodg.analysis.compared import ENCODING, row_of
+from histodg.analysis.compared import ENCODING, method_label, row_of
 from histodg.analysis.evidence import Evidence
 from histodg.analysis.intervals import Estimate, Panel
 from histodg.analysis.results import Results
@@ -112,7 +112,9 @@ def _rows(results: Results, family: list[Verdict]) -> dict[str, dict[str, tuple[
         for row in verdict.comparison.scores | verdict.comparison.apart:
             if row not in results.ensembles:
                 spec = results.runs(verdict.dataset, row)[0].spec
-                encoder = verdict.dataset + row_of(spec, encoding).removeprefix(spec.method)
+                encoder = verdict.dataset + row_of(spec, encoding).removeprefix(
+                    method_label(spec.method)
+                )
                 rows[row_of(spec, others)][encoder] = verdict, row
     return {
         m: found for m, found in rows.items() if len({v.dataset for v, _ in found.values()}) > 1

@@ -11,7 +11,7 @@ from histodg.runs.record import RunRecord
 
 
 def of_draws(runs: Sequence[RunRecord], domain: str, selector: Selector) -> Pick | None:
-    """Of one trial's runs: each draw, at the checkpoint that selection picks within it."""
+    """Makes an ensemble of one trial's draws, each at the checkpoint that selection picks in it."""
     draws = sorted({run.spec.draw for run in runs})
     each = (select([run for run in runs if run.spec.draw == d], domain, selector) for d in draws)
     members = tuple(filter(None, each))
@@ -19,13 +19,13 @@ def of_draws(runs: Sequence[RunRecord], domain: str, selector: Selector) -> Pick
 
 
 def of_trials(picks: Mapping[int, Pick]) -> dict[int, Pick]:
-    """The same ensemble for each trial, scored on that trial's part of the domain."""
+    """Gives each trial the ensemble of all trials, scored on that trial's part of the domain."""
     members = tuple(picks.values())
     return {trial: replace(pick, members=members) for trial, pick in picks.items()}
 
 
 def as_a_trial(pick: Pick, score: Callable[[Pick], float | None]) -> float | None:
-    """What stands for the pick's trial in an ensemble of all trials."""
+    """Gives the pseudo-value that stands for the pick's trial in an ensemble of all trials."""
     whole, members = score(pick), pick.members
     if whole is None or len(members) < 2:
         return whole
@@ -38,7 +38,7 @@ def as_a_trial(pick: Pick, score: Callable[[Pick], float | None]) -> float | Non
 
 
 def pseudo_values(whole: float | Floats, without: Floats) -> Floats:
-    """The jackknife's, from an ensemble's score, and its scores without each trial.
+    """Computes the jackknife's pseudo-values from an ensemble's scores without each trial.
 
     There is one such ensemble, but other trials would have made another. These values have its
     score as their mean, and the error of their mean is the jackknife's for that luck. They also

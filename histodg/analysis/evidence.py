@@ -46,6 +46,8 @@ class Limits:
     """The methods that lack the predictions of a selected run on this machine."""
     unpaired: list[str]
     """The methods that were scored on other samples than their baseline."""
+    mixed: bool
+    """Whether `--mix` admitted runs that differ in their data, settings or code."""
     trials_only: bool
     """Whether the runs were imported, and so never had predictions to resample."""
     ungrouped: list[str]
@@ -58,7 +60,7 @@ class Limits:
     @property
     def withheld(self) -> bool:
         """Whether evidence is missing or differs between methods, so that nothing is claimed."""
-        return bool(self.without_predictions or self.unpaired)
+        return bool(self.without_predictions or self.unpaired or self.mixed)
 
     @property
     def provisional(self) -> bool:
@@ -77,6 +79,7 @@ class Evidence:
     """They are keyed by method and domain, and then by trial."""
     absent: list[str] = field(default_factory=list)
     """The methods with a selected run whose predictions are absent or damaged."""
+    mixed: bool = False
     imported: bool = False
     """Whether the runs come from a program that saves no predictions."""
 
@@ -155,7 +158,15 @@ class Evidence:
             )
         ]
         return Limits(
-            trials, self.absent, unpaired, self.imported, ungrouped, single, whole_class, few
+            trials=trials,
+            without_predictions=self.absent,
+            unpaired=unpaired,
+            mixed=self.mixed,
+            trials_only=self.imported,
+            ungrouped=ungrouped,
+            single_group=single,
+            single_group_class=whole_class,
+            few_groups=few,
         )
 
 
@@ -179,8 +190,9 @@ def _aligned(
 
 def read_evidence(results: Results, dataset: str, methods: Sequence[str] = ()) -> Evidence:
     """Tallies the selected runs of these methods, or else of all."""
+    evidence = Evidence(mixed=dataset in results.gathered.mixed, imported=results.imported)
     if results.imported:
-        return Evidence(imported=True)
+        return evidence
     picks = [
         (method, trial, pick)
         for method in methods or results.methods(dataset)
@@ -189,7 +201,6 @@ def read_evidence(results: Results, dataset: str, methods: Sequence[str] = ()) -
     ]
     # A run that was scored on several domains is then read once.
     picks.sort(key=lambda entry: entry[:2])
-    evidence = Evidence()
     with progress(f"Reading predictions on {dataset}", len(picks)) as advance:
         for method, trial, pick in picks:
             if tally := results.tally(pick):

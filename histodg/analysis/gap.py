@@ -12,7 +12,7 @@ from histodg.analysis.evidence import Evidence, read_evidence
 from histodg.analysis.intervals import Estimate, Panel
 from histodg.analysis.results import Results
 from histodg.analysis.selection import Pick
-from histodg.analysis.spread import Variance
+from histodg.analysis.variance import Variance
 from histodg.config import Metric
 from histodg.runs.measures import Floats, mean_defined
 from histodg.runs.record import Checkpoint, RunSpec, Scores
@@ -127,7 +127,7 @@ def _fall(
         return None
     drops = np.where(whole[:, None], validation - held_out, np.nan)[None]
     groups = evidence.groups([method], trials, domains, metric, drops)
-    panel = Panel(drops, groups, intervals=not biased and not evidence.absent)
+    panel = Panel(drops, groups, intervals=not (biased or evidence.absent or evidence.mixed))
     of_training = _training_patients_variance(results.specs[dataset], validation[whole].mean(1))
     (drop,) = panel.own_scores(np.array([0]), 1, of_training)
     return Fall(float(validation[whole].mean()), float(held_out[whole].mean()), drop, biased)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from histodg.analysis.spread import Rows, Variance
+from histodg.analysis.variance import Rows, Variance
 from histodg.runs.measures import Floats
 
 

@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from histodg.analysis.group_noise import DomainGroups, GroupNoise
-from histodg.analysis.spread import LEVEL, Rows, Variance
 from histodg.analysis.trial_noise import TrialNoise
+from histodg.analysis.variance import LEVEL, Rows, Variance
 from histodg.runs.measures import Floats
 
 __all__ = ["LEVEL", "Estimate", "Interval", "Panel", "margin"]

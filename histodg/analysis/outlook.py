@@ -7,7 +7,7 @@ import numpy as np
 from scipy.special import ndtr
 
 from histodg.analysis.intervals import ROUNDING, Panel, margin
-from histodg.analysis.spread import Variance
+from histodg.analysis.variance import Variance
 from histodg.runs.measures import Floats
 
 USUAL_TRIALS = 3

@@ -13,7 +13,7 @@ def _probability_columns(table: pd.DataFrame) -> list[str]:
 
 
 def by_group(rows: pd.DataFrame) -> pd.DataFrame:
-    """One domain's rows, with one for each group and label. A sample of unknown group stays.
+    """Reduces a domain's rows to one for each group and label. A sample of unknown group stays.
 
     The mean is over all of a group's samples, whatever their labels: averaging each class's
     apart would hand the model the very labels that it is tested on.
@@ -28,7 +28,7 @@ def by_group(rows: pd.DataFrame) -> pd.DataFrame:
 
 
 def averaged(rows: pd.DataFrame, members: Sequence[pd.DataFrame]) -> pd.DataFrame:
-    """These rows of one domain, with the mean of the members' probabilities."""
+    """Gives these rows of one domain the mean of the members' probabilities."""
     columns, total = _probability_columns(rows), 0.0
     for member in members:
         places = pd.Index(member["key"]).get_indexer(pd.Index(rows["key"]))

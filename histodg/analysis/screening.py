@@ -18,7 +18,7 @@ class Rung:
 
 
 def rungs(draws: int, trials: int) -> list[Rung]:
-    """From draw 0 of one trial to the full design.
+    """Lists the rungs, from draw 0 of one trial to the full design.
 
     Trials grow first: they average out the luck by which a good method could be dropped.
     """
@@ -36,7 +36,7 @@ def _growing(full: int) -> list[int]:
 
 
 def survivors(scores: Mapping[str, float | None], baseline: str = "ERM") -> list[str]:
-    """Who goes on to the next rung, in the order given, of the methods that ran this one.
+    """Picks the methods that go on to the next rung, in the order given.
 
     The baseline always does, and takes one of the places. A method whose score is None or NaN
     never does. Ties go to the name that sorts first.
@@ -56,7 +56,7 @@ def _places(methods: int) -> int:
 
 
 def most_runs(methods: int, draws: int, trials: int) -> int:
-    """For one held-out domain. The full sweep has methods × draws × trials."""
+    """Counts the runs for one held-out domain. A full sweep has methods × draws × trials."""
     total = done = 0
     for rung in rungs(draws, trials):
         total += methods * (rung.draws * rung.trials - done)

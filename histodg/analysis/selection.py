@@ -11,11 +11,13 @@ from histodg.runs.record import Checkpoint, Part, RunRecord, Scores
 
 @dataclass(frozen=True)
 class Selector:
+    """A rule of model selection, and the measure that it goes by."""
+
     selection: Selection = "training-domain"
     metric: Metric = "f1"
     part: Part = "all"
     ties_to_last_draw: bool = False
-    """As DomainBed breaks them. Within a run, the earliest checkpoint always wins a tie."""
+    """Whether to break ties as DomainBed does. In a run, the earliest checkpoint always wins."""
 
     @property
     def reported_part(self) -> Part:
@@ -25,21 +27,23 @@ class Selector:
 
 @dataclass(frozen=True)
 class Pick:
+    """A selected checkpoint, and the samples that it is scored on."""
+
     record: RunRecord
     checkpoint: Checkpoint
     domain: str
     part: Part
     members: tuple["Pick", ...] = ()
-    """Of an ensemble. The fields above then only say which samples it is scored on."""
+    """An ensemble's members. The fields above then only say which samples it is scored on."""
 
     @property
     def scores(self) -> Scores:
-        """As recorded. `Results.score` also gives the measures that a record lacks."""
+        """The recorded scores. `Results.score` also gives the measures that a record lacks."""
         return self.checkpoint.held_out[self.domain][self.part]
 
 
 def select(runs: Sequence[RunRecord], domain: str, selector: Selector) -> Pick | None:
-    """The best of one method's and trial's runs that hold `domain` out.
+    """Picks the best of one method's and trial's runs that hold `domain` out.
 
     A checkpoint whose criterion is undefined is picked only if that of every other is too.
     """

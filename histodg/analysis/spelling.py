@@ -6,7 +6,7 @@ from histodg.errors import unknown
 
 
 def as_recorded(name: str, recorded: Collection[str], kind: str) -> str:
-    """The parts may come in any order and case, and ERM may be left out."""
+    """Finds a method's recorded name. Parts may be in any order and case, and may omit ERM."""
     if name in recorded:
         return name
     alike = [other for other in recorded if _parts(other) == _parts(name)]

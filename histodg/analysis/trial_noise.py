@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import fdtrc, fdtri
 
-from histodg.analysis.spread import LEVEL, Rows, Variance
+from histodg.analysis.variance import LEVEL, Rows, Variance
 from histodg.runs.measures import Floats
 
 OWN_SHARE = 1 / 6

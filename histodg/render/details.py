@@ -49,7 +49,7 @@ def interval_entry(centre: float, interval: tuple[float, float] | None) -> Table
 def _interval_note(comparison: Comparison, comparisons: int) -> str:
     limits = comparison.limits
     if limits.withheld:
-        return "There are no intervals, as predictions are missing or are of different samples."
+        return "There are no intervals, as evidence is missing or differs between the methods."
     if limits.trials < 2:
         return "There are no intervals, as one trial cannot show how much training varies."
     note = (

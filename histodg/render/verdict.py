@@ -88,6 +88,11 @@ def _untrained(results: Results, verdict: Verdict) -> list[str]:
 def _withheld(results: Results, verdict: Verdict) -> str:
     """Says which evidence is missing, and how to get it."""
     limits, opening = verdict.comparison.limits, "No interval, winner or advice is given, because"
+    if limits.mixed:
+        return (
+            f"{opening} these runs were mixed on request, and differ in their data, settings or "
+            "code. Leave out --mix, or name the difference with --compare."
+        )
     if not limits.without_predictions:
         return (
             f"{opening} {listing(limits.unpaired, MOST_NAMED)} and {verdict.baseline} were scored "

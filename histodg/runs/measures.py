@@ -26,7 +26,7 @@ def confusion_of(labels: Labels, probabilities: Probabilities) -> NDArray[np.int
 
 
 def recalls(confusion: ArrayLike) -> Floats:
-    """Of each class, in the last axis."""
+    """Gives the recall of each class, in the last axis."""
     counts = np.asarray(confusion)
     return _ratio(_hits(counts), counts.sum(-1))
 
@@ -54,12 +54,12 @@ def _accuracy(confusion: NDArray[Any], positive: int | None) -> Floats:
 
 
 def _balanced_accuracy(confusion: NDArray[Any], positive: int | None) -> Floats:
-    """The mean recall of the classes present."""
+    """Gives the mean recall of the classes present."""
     return _class_mean(recalls(confusion))
 
 
 def _f1(confusion: NDArray[Any], positive: int | None) -> Floats:
-    """Of the positive class, or else the mean over the classes present or predicted."""
+    """Gives the positive class's F1, or else the mean over the classes present or predicted."""
     present = confusion.sum(-1)
     by_class = _ratio(2 * _hits(confusion), present + confusion.sum(-2))
     if positive is None:
@@ -68,7 +68,7 @@ def _f1(confusion: NDArray[Any], positive: int | None) -> Floats:
 
 
 def _auroc_of_answers(confusion: NDArray[Any], positive: int | None) -> Floats:
-    """The AUROC of answers without probabilities, whose curve has one corner."""
+    """Gives the AUROC of answers without probabilities, whose curve has one corner."""
     present = confusion.sum(-1)
     false_alarms = confusion.sum(-2) - _hits(confusion)
     others = present.sum(-1, keepdims=True) - present
@@ -77,13 +77,13 @@ def _auroc_of_answers(confusion: NDArray[Any], positive: int | None) -> Floats:
 
 
 def _auroc(labels: Labels, probabilities: Probabilities, positive: int | None) -> float | None:
-    """Of the positive class, or else the mean over the classes present, each against the rest."""
+    """Gives the positive class's AUROC, or else the mean of each present class against the rest."""
     classes = range(probabilities.shape[1]) if positive is None else [positive]
     return mean_defined(_area(labels == label, probabilities[:, label]) for label in classes)
 
 
 def _area(is_positive: NDArray[np.bool_], scores: Probabilities) -> float | None:
-    """The share of (positive, negative) pairs that are in the right order. A tie counts half."""
+    """Gives the share of (positive, negative) pairs in the right order. A tie counts half."""
     positives, negatives = np.sort(scores[is_positive]), np.sort(scores[~is_positive])
     if not (pairs := len(positives) * len(negatives)):
         return None
@@ -97,15 +97,17 @@ def defined(value: Floats) -> float | None:
 
 @dataclass(frozen=True)
 class Measure:
+    """A way to score predictions."""
+
     name: Metric
     title: str
-    """As it stands within a sentence."""
+    """Its name within a sentence."""
     _of_counts: Callable[[NDArray[Any], int | None], Floats]
     _of_ranking: Callable[[Labels, Probabilities, int | None], float | None] | None = None
 
     @property
     def needs_probabilities(self) -> bool:
-        """If so, a confusion matrix does not tell a model's score."""
+        """Whether a confusion matrix is not enough to give a model's score."""
         return self._of_ranking is not None
 
     def of(
@@ -116,16 +118,16 @@ class Measure:
         return defined(self._of_counts(confusion_of(labels, probabilities), positive))
 
     def of_confusion(self, confusion: ArrayLike, positive: int | None) -> Floats:
-        """Of the matrices in the last two axes. See `needs_probabilities`."""
+        """Scores the matrices in the last two axes. See `needs_probabilities`."""
         return self._of_counts(np.asarray(confusion), positive)
 
     def of_constants(self, counts: ArrayLike, positive: int | None) -> Floats:
-        """The score of always answering each class, from the number of samples in each."""
+        """Scores always answering each class, from the number of samples in each."""
         sizes = np.asarray(counts)
         return self._of_counts(sizes[None, :, None] * np.eye(len(sizes))[:, None, :], positive)
 
     def chance(self, counts: ArrayLike, positive: int | None) -> float | None:
-        """The score of the best constant answer."""
+        """Gives the score of the best constant answer on one domain."""
         return defined(self.of_constants(counts, positive).max())
 
 

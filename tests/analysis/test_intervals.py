@@ -12,8 +12,8 @@ from histodg.analysis.group_noise import DomainGroups, GroupNoise
 from histodg.analysis.intervals import Panel
 from histodg.analysis.outlook import larger_study
 from histodg.analysis.screening import Rung, most_runs, rungs, survivors
-from histodg.analysis.spread import Variance
 from histodg.analysis.trial_noise import TrialNoise, erratic
+from histodg.analysis.variance import Variance
 
 FIRST, SECOND = np.array([0]), np.array([1])
 

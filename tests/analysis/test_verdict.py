@@ -227,9 +227,9 @@ def test_the_choice_is_the_best_steady_mean_or_erm_on_a_near_tie(scores, winners
 
 
 @pytest.mark.parametrize("slowdown", [0.1, 10])
-@pytest.mark.parametrize(("skill", "choice"), [(1, "ERM"), (1.3, "CORAL")])
+@pytest.mark.parametrize(("skill", "choice"), [(1, "ERM"), (1.15, "StainAug")])
 def test_no_clock_decides_the_choice(slowdown, skill, choice):
-    gathered = synthetic_sweep({"ERM": 1, "CORAL": skill}, slowdown=slowdown, domains="ab")
+    gathered = synthetic_sweep({"ERM": 1, "StainAug": skill}, slowdown=slowdown, domains="ab")
     assert report_of(gathered).chapters[0].verdict.choice == choice
 
 
