@@ -31,7 +31,7 @@ def test_the_files_of_an_experiment(tmp_path, capsys):
         "dataset,algorithm,domain,accuracy,accuracy_se,f1,f1_se,"
         "balanced_accuracy,balanced_accuracy_se,auroc,auroc_se,score,score_se"
     )
-    accuracy, f1 = ["0.75", "0.0"], ["0.6", "0.0"]
+    accuracy, f1 = ["0.75", ""], ["0.6", ""]  # one trial has no standard error
     assert table[-1] == ["toy", "ERM", "average", *accuracy, *f1, *accuracy * 2, *f1]
     assert [row[1] for row in table[1:]] == ["CORAL"] * 4 + ["ERM"] * 4
     assert json.loads((tmp_path / "summary.json").read_text()) == {
