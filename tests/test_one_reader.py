@@ -147,6 +147,29 @@ def test_small_pyramids_are_slides_for_every_command(models, study, tmp_path):
         models["png"].evaluate(tmp_path)
 
 
+@pytest.mark.slow
+def test_a_folder_s_own_manifest_names_its_patients(models, study, tmp_path):
+    table = write_samples(tmp_path, "png", NAMES[:2])
+    table = table.assign(group=table["domain"] + table["label"], mpp=0.25)
+    table.drop(columns="mpp").to_csv(manifest := tmp_path / "manifest.csv", index=False)
+    assert study.add("own", tmp_path).groups == {"east": 2, "west": 2}
+    assert set(models["png"].evaluate(tmp_path).predictions["group"]) == set(table["group"])
+    table.to_csv(manifest, index=False)
+    with pytest.raises(UserError, match=r"24 px at 0\.25 µm/px"):
+        study.predict(models["png"], tmp_path, patch_mpp=0.5)
+
+    for changed, why in [
+        (table[1:], "lacks east/normal"),
+        (table.assign(label="tumor"), "lies in"),
+    ]:
+        changed.to_csv(manifest, index=False)
+        with pytest.raises(UserError, match=rf"(?s)disagree.*{why}.*manifest.csv\n.*label=2"):
+            study.add("own", tmp_path)
+    assert (
+        study.add("own", tmp_path, column={"domain": 1, "label": 2}).counts["east"]["normal"] == 2
+    )
+
+
 @pytest.mark.parametrize("suffix", FORMS)
 def test_unknown_patients_stay_unknown(models, tmp_path, suffix):
     table = write_samples(tmp_path, suffix, NAMES[:2])

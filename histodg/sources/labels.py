@@ -81,13 +81,6 @@ def is_lone_dash(label: str, labels: Sequence[str]) -> bool:
     return label == "-" and not any(other.startswith("+") for other in labels)
 
 
-def missing_among(classes: Sequence[str], domains: Sequence[str]) -> list[tuple[str, str]]:
-    """Return the stand-ins that release 0.1.0 took for a class or a domain, each with its kind."""
-    missing = [n for n in classes if n.lower() in _MISSING["label"] or is_lone_dash(n, classes)]
-    unnamed = [n for n in domains if n.lower() in _MISSING["domain"] or n == "None"]
-    return [("class", name) for name in missing] + [("domain", name) for name in unnamed]
-
-
 def map_option(name: str, target: str) -> str:
     """Spell a `--map` so that a shell passes it on unchanged."""
     if not name:

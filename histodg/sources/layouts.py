@@ -298,16 +298,6 @@ def _slides_above_classes(layout: Sequence[Levels], classes: set[str]) -> bool |
     return upper if upper != lower else None
 
 
-def classes_were_taken_for_slides(classes: Iterable[str], groups: Iterable[str]) -> bool:
-    """Tell whether release 0.1.0 made a folder dataset's classes its groups, as the names show."""
-    words = {*map(squashed, USUAL_POSITIVES), "normal", "nontumor", "benign", "negative"} - {"1"}
-    as_classes, as_groups = ([(name,) for name in names] for names in (classes, groups))
-    if _has_any(as_classes, 0, words):
-        return False
-    numbered = _all_like(as_classes, 0, _NUMBERED_SLIDE, _NUMBERED_PATIENT)
-    return numbered or _has_any(as_groups, 0, words)
-
-
 def _recurs(layout: Sequence[Levels], level: int) -> bool:
     """Tell whether a name at this level is found under more than one top folder."""
     tops = defaultdict(set)

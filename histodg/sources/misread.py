@@ -13,7 +13,6 @@ from histodg.errors import DamagedFile, UserError
 from histodg.sources.entry import bullets
 from histodg.sources.fingerprint import Source
 from histodg.sources.listing import Listing, verified_marker
-from histodg.sources.patch_misreadings import faults_in_files, faults_in_fingerprint
 from histodg.workspace import Workspace
 
 
@@ -49,29 +48,15 @@ def _faults(workspace: Workspace, source: Source) -> list[str]:
     marker = verified_marker(workspace, source)
     if source.corrections or source.info.kind != "patches" or marker.exists():
         return []
-    if faults := _shown_by_fingerprint(source):
+    from histodg.migrations.misread_datasets import faults_in_files, faults_in_fingerprint
+
+    if faults := faults_in_fingerprint(source):
         return faults
     try:
         listing = Listing.open(workspace, source)
     except UserError:  # the raw files are on another machine
         return []
-    if not (faults := _shown_by_files(listing)):
+    if not (faults := faults_in_files(listing)):
         with suppress(OSError):  # a read-only workspace is examined each time
             write_text(marker, "")
     return faults
-
-
-def _shown_by_fingerprint(source: Source) -> list[str]:
-    return faults_in_fingerprint(source) + [
-        f"{name!r} became a class, though QuPath ignores a class that ends in *"
-        for name, target in (source.tiling.classes if source.tiling else {}).items()
-        if name.endswith("*") and target.endswith("*")
-    ]
-
-
-def _shown_by_files(listing: Listing) -> list[str]:
-    if listing.source.kind == "slides":
-        from histodg.sources.slides.faults import misread_slides
-
-        return faults_in_files(listing) + misread_slides(listing)
-    return faults_in_files(listing)

@@ -1,10 +1,13 @@
 """Turns any source into one table of samples, for `add`, `evaluate`, `calibrate` and `predict`."""
 
 import glob
+import io
 import os
+import re
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import redirect_stderr
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, TypeAlias
@@ -23,6 +26,7 @@ from histodg.sources.folder_contents import input_files, is_slide, slides_among
 from histodg.sources.folders import is_image, root_of, without_wrappers
 from histodg.sources.layouts import candidates, read_folders
 from histodg.sources.manifest import Choices, read_manifest
+from histodg.sources.names import squashed
 from histodg.sources.options import flag
 from histodg.sources.paper.copies import existing, is_url
 from histodg.sources.request import ReadRequest
@@ -34,6 +38,11 @@ if TYPE_CHECKING:
 Input: TypeAlias = "str | Path | pd.DataFrame"
 Kind = Literal["patches", "slides", "bags", "labelled_slides"]
 """`slides` have annotations, `labelled_slides` are one sample each, and `bags` are features."""
+
+MANIFEST = "manifest.csv"
+"""A table of this name speaks for the folder that it lies in."""
+_LEVEL = re.compile(r"^\d+$|\{\d+[:}]")
+"""How `--column` names a folder level, as in label=2 or group={1}_{3}."""
 
 
 @dataclass(frozen=True)
@@ -94,9 +103,17 @@ def _from_file(request: ReadRequest, path: Path) -> SampleTable:
         return _from_bundles(request, str(path), path.parent, [path.name])
     if is_archive(path.name):
         folder = unpacked(request.unpack_into, [path])
-        folder = without_wrappers(folder) if request.needs_labels else folder / path.name
-        return _from_folder(request, str(path), folder)
+        return _from_folder(request, str(path), _top_of(request, folder / path.name))
     return _from_table(request, path)
+
+
+def _top_of(request: ReadRequest, archive: Path) -> Path:
+    """Find the folder of an unpacked archive at which its table or its domains' folders lie."""
+    if not request.needs_labels:
+        return archive
+    inner = without_wrappers(archive)
+    above = [folder for folder in inner.parents if folder.is_relative_to(archive)]
+    return next((folder for folder in above if (folder / MANIFEST).is_file()), inner)
 
 
 def _from_table(request: ReadRequest, path: Path, ways: Sequence[Read] = ()) -> SampleTable:
@@ -111,7 +128,79 @@ def _from_table(request: ReadRequest, path: Path, ways: Sequence[Read] = ()) -> 
 
 
 def _from_folder(request: ReadRequest, place: str, folder: Path) -> SampleTable:
-    paths, choices = input_files(folder), _choices(request, place)
+    """Read a folder by its own manifest, which knows the patients, or else by its layout."""
+    paths, manifest = input_files(folder), folder / MANIFEST
+    by_levels = any(_LEVEL.search(value) for value in request.columns.values())
+    if MANIFEST not in paths or by_levels or _are_bundles(request, folder, paths):
+        return _from_layout(request, place, folder, paths)
+    if not request.needs_labels:
+        return _with_listed_scales(request, _from_layout(request, place, folder, paths), manifest)
+
+    choices = _choices(request, place)
+    by_folders = f"{choices.command} --column domain=1 --column label=2"
+    say(f"note: Read {manifest}, the folder's own table.")
+    try:
+        listed = _from_table(request, manifest)
+    except UserError as error:
+        raise UserError(
+            f"{error}\nTo read <domain>/<class>/ folders instead:\n  {by_folders}"
+        ) from None
+    if arranged := _as_arranged(request, place, folder, paths):
+        if difference := _difference(listed.entries, arranged):
+            raise UserError(
+                f"{manifest} and the folders beside it disagree: {difference}. Choose the table or "
+                f"the folders:\n  {_choices(request, str(manifest)).command}\n  {by_folders}"
+            )
+        groups = {entry.path: entry.group for entry in arranged}
+        for entry in listed.entries:
+            entry.group = entry.group or groups.get(entry.path, "")
+    return listed
+
+
+def _as_arranged(request: ReadRequest, place: str, folder: Path, paths: list[str]) -> list[Entry]:
+    """Read a folder by its layout alone, in silence. Nothing, if that makes no set of cases."""
+    if request.columns:
+        return []
+    try:
+        with redirect_stderr(io.StringIO()):
+            entries = _from_layout(replace(request, left_out={}), place, folder, paths).entries
+    except UserError:
+        return []
+    classes = {squashed(entry.label) for entry in entries}
+    if request.scoring:
+        return entries if classes <= set(map(squashed, request.scoring.classes)) else []
+    return entries if len(classes) > 1 and len({entry.domain for entry in entries}) > 1 else []
+
+
+def _difference(listed: list[Entry], arranged: list[Entry]) -> str | None:
+    """Describe the first file on which a folder's table and its layout disagree."""
+    rows = {entry.path: entry for entry in listed}
+    for entry in arranged:
+        if (row := rows.pop(entry.path, None)) is None:
+            return f"the table lacks {entry.path}"
+        for role in ("domain", "label"):
+            in_table, in_folders = getattr(row, role), getattr(entry, role)
+            if squashed(in_table) != squashed(in_folders):
+                return f"{row.where} has the {role} {in_table!r}, but lies in {in_folders!r}"
+    return next((f"{row.where} is in no class's folder" for row in rows.values()), None)
+
+
+def _with_listed_scales(request: ReadRequest, samples: SampleTable, manifest: Path) -> SampleTable:
+    """Give a folder's files the µm/px and the patients that its own table has for them."""
+    try:
+        with redirect_stderr(io.StringIO()):
+            rows = {entry.path: entry for entry in _from_table(request, manifest).entries}
+    except UserError as error:
+        say(f"note: {manifest} is not used. {str(error).splitlines()[0]}")
+        return samples
+    for entry in samples.entries:
+        if row := rows.get(entry.path):
+            entry.mpp, entry.group = row.mpp, row.group
+    return samples
+
+
+def _from_layout(request: ReadRequest, place: str, folder: Path, paths: list[str]) -> SampleTable:
+    choices = _choices(request, place)
     possible = candidates(paths, choices) if request.needs_labels else paths
     bundles, slides = bundles_among(paths), slides_among(request, folder, possible)
     images = [path for path in paths if is_image(path)]

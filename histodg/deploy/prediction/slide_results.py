@@ -38,7 +38,9 @@ def slide_name(path: Path) -> str:
 def slide_inputs(samples: SampleTable) -> list[SlideInput]:
     """List each file once. The results of a folder's slides keep its layout."""
     if samples.given.is_dir():
-        return [SlideInput(samples.root / e.path, Path(e.path).parent) for e in samples.entries]
+        return [
+            SlideInput(samples.root / e.path, Path(e.path).parent, e.mpp) for e in samples.entries
+        ]
     scales: dict[str, float | None] = {}
     for entry in samples.entries:
         if scales.setdefault(entry.path, entry.mpp) != entry.mpp:
