@@ -1,10 +1,9 @@
 """Runs of the first release: selected by a measure that they lack, or without a sound plan."""
 
 import shutil
-import tarfile
 
 import pytest
-from small import REPOSITORY
+from released import unpack_release
 
 from histodg import Study
 from histodg.config import load_settings
@@ -21,9 +20,9 @@ from histodg.sweep.status import experiment_statuses
 
 @pytest.fixture
 def study(tmp_path):
-    with tarfile.open(REPOSITORY / "tests/stored/release-0.1.0/workspace.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
-    return Study(tmp_path / "study")
+    study = Study(unpack_release(tmp_path, "0.1.0"))
+    study.upgrade()
+    return study
 
 
 def by_auroc(workspace):
