@@ -14,7 +14,7 @@ from benchmarks.bench_workspace import Bench
 from benchmarks.gpu_setup import Setup
 from histodg.algorithms import ALGORITHMS, Algorithm, Outputs, Terms, register
 from histodg.algorithms.capture.backbone import CapturedBackbone
-from histodg.algorithms.capture.cuda import no_waiting
+from histodg.algorithms.capture.graph import no_waiting
 from histodg.algorithms.capture.whole_step import CapturedStep
 from histodg.algorithms.distributed import World
 from histodg.config import Settings

@@ -8,10 +8,9 @@ from conformance_cases import CASES, largest_error
 from torch import nn
 
 from histodg.algorithms import ALGORITHMS, Algorithm, Learner
-from histodg.algorithms.contract import Breach, matches_one_process
+from histodg.algorithms.contract import Breach, Toy, matches_one_process, toy_settings
 from histodg.algorithms.distributed import World
 from histodg.algorithms.randomness import seeded
-from histodg.algorithms.toy import Toy, toy_settings
 from histodg.models import Backbone
 
 # Two samples a domain leave one of three ranks without any.

@@ -12,7 +12,7 @@ import torch
 
 from histodg._util.files import write_text
 from histodg.algorithms import ALGORITHMS
-from histodg.algorithms.toy import Toy, toy_settings
+from histodg.algorithms.contract import Toy, toy_settings
 from histodg.plugins import version_of
 
 RECORDED = Path(__file__).with_name("algorithm_versions.json")

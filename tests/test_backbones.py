@@ -15,8 +15,8 @@ from small import settings_with, train
 from histodg.algorithms.distributed import World
 from histodg.errors import UserError
 from histodg.models import resolve_backbone
-from histodg.models.convolutions import speed_up_convolutions
 from histodg.models.resolve import SSL_MEAN
+from histodg.models.timm_models import speed_up_convolutions
 from histodg.planning.specs import check_settings, plan_runs
 from histodg.training.runner import Runner
 

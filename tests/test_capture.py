@@ -11,10 +11,10 @@ from torch import nn
 
 from histodg.algorithms import ALGORITHMS, Algorithm, Learner, contract
 from histodg.algorithms.capture.backbone import CapturedBackbone
-from histodg.algorithms.capture.tape import TapeRecorder
+from histodg.algorithms.capture.graph import TapeRecorder
 from histodg.algorithms.capture.whole_step import CapturedStep
+from histodg.algorithms.contract import toy_settings
 from histodg.algorithms.distributed import World
-from histodg.algorithms.toy import toy_settings
 from histodg.models import Backbone
 
 DRAW_ON_THE_HOST = {"CausIRL_MMD", "CausIRL_CORAL", "Mixup", "SelfReg", "SagNet", "MLDG"}

@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 from histodg.algorithms import ALGORITHMS, Adam, Algorithm, Learner, contract, register, space
+from histodg.algorithms.contract import Toy, toy_settings
 from histodg.algorithms.distributed import World
-from histodg.algorithms.toy import Toy, toy_settings
 from histodg.errors import UserError
 from histodg.hyperparameters import Hyperparameter, uniform
 

@@ -16,8 +16,7 @@ from histodg.stain.augmenters import HEDJitter, StainAug
 from histodg.stain.estimate import estimate_stains
 from histodg.stain.normalizers import read_reference
 from histodg.stain.scanner import ScannerDraws
-from histodg.training.augmentation.device_scanner import DeviceScanner
-from histodg.training.augmentation.device_stain import device_stain_of
+from histodg.training.augmentation.device import DeviceScanner, device_stain_of
 from histodg.training.augmentation.host_and_device import Augmentation, DeviceAugmentation
 from histodg.training.patches.rows import PatchRows
 

@@ -13,8 +13,9 @@ from small import REPOSITORY
 from benchmarks.s3 import KEY, SECRET, s3_server
 from histodg._util.git import git
 from histodg._util.gpus import gpu_problem, require_usable_gpus
-from histodg.doctor import child_process, machine
-from histodg.doctor.libraries import check_library
+from histodg.doctor import checks
+from histodg.doctor.checks import check_library
+from histodg.doctor.examination import check_remote_in_child
 from histodg.errors import UserError
 
 CHECKS = ["packages", "PATH", "git", "DVC", "devices", "OpenCV", "OpenSlide", "TIAToolbox", "disk"]
@@ -73,9 +74,9 @@ def test_help_imports_nothing_heavy(shell):
 @slow
 def test_a_folder_as_the_remote(workspace, tmp_path):
     set_remote(workspace, tmp_path / "storage")
-    assert child_process.remote(workspace.root, 60).level == "warning"
+    assert check_remote_in_child(workspace.root, 60).level == "warning"
     (tmp_path / "storage").mkdir()
-    assert child_process.remote(workspace.root, 60) == ("ok", "'lab' answers", "")
+    assert check_remote_in_child(workspace.root, 60) == ("ok", "'lab' answers", "")
 
 
 @slow
@@ -85,7 +86,7 @@ def test_a_default_remote_from_outside_the_workspace_is_left_alone(
     set_remote(workspace, tmp_path / "storage")
     (workspace.root / ".dvc" / "config.local").rename(tmp_path / "config")
     monkeypatch.setenv("DVC_GLOBAL_CONFIG_DIR", str(tmp_path))
-    assert child_process.remote(workspace.root, 60) == (
+    assert check_remote_in_child(workspace.root, 60) == (
         "ok",
         "this workspace sets no default remote",
         "",
@@ -97,7 +98,7 @@ def test_a_remote_that_answers_is_silent_or_is_misconfigured_never_shows_its_key
     def examine(url, seconds, *more):
         keys = (f"access_key_id = {KEY}", f"secret_access_key = {SECRET}", "region = us-east-1")
         set_remote(workspace, f"s3://{server.bucket}", f"endpointurl = {url}", *keys, *more)
-        finding = child_process.remote(workspace.root, seconds)
+        finding = check_remote_in_child(workspace.root, seconds)
         assert KEY not in str(finding) and SECRET not in str(finding)
         return f"{finding.level}: {finding.text}"
 
@@ -113,7 +114,7 @@ def test_a_remote_that_answers_is_silent_or_is_misconfigured_never_shows_its_key
 @pytest.mark.parametrize(("free", "level"), [(1e6, "failed"), (1e9, "warning"), (1e11, "ok")])
 def test_free_disk(tmp_path, monkeypatch, free, level):
     monkeypatch.setattr(shutil, "disk_usage", lambda folder: SimpleNamespace(free=free))
-    assert machine.check_disk(tmp_path).level == level
+    assert checks.check_disk(tmp_path).level == level
 
 
 def test_missing_and_outdated_packages_are_named(tmp_path, monkeypatch):
@@ -123,21 +124,21 @@ def test_missing_and_outdated_packages_are_named(tmp_path, monkeypatch):
         "Name: histodg\nVersion: 9\n" + "".join(f"Requires-Dist: {need}\n" for need in needs)
     )
     monkeypatch.syspath_prepend(tmp_path)
-    level, text, _ = machine.check_packages()
+    level, text, _ = checks.check_packages()
     assert level == "failed"
     assert re.fullmatch(r"numpy is \S+, not >=999; not-there is missing", text)
 
 
 def test_a_path_without_the_environment_or_git(tmp_path, monkeypatch):
-    assert (machine.check_path().level, machine.check_git().level) == ("ok", "ok")
+    assert (checks.check_path().level, checks.check_git().level) == ("ok", "ok")
     monkeypatch.setenv("PATH", str(tmp_path))
-    assert (machine.check_path().level, machine.check_git().level) == ("warning", "failed")
+    assert (checks.check_path().level, checks.check_git().level) == ("warning", "failed")
 
 
 def test_a_clone_without_a_git_identity_is_warned_of(workspace):
-    assert machine.check_workspace(workspace).level == "ok"
+    assert checks.check_workspace(workspace).level == "ok"
     git(workspace.root, "config", "user.name", "")
-    assert "git config user.name" in machine.check_workspace(workspace).remedy
+    assert "git config user.name" in checks.check_workspace(workspace).remedy
 
 
 CUDA_13 = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120", "compute_120"]

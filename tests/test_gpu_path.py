@@ -11,10 +11,10 @@ from small import settings_with, train, with_own_store
 
 from histodg.algorithms import ALGORITHMS, Learner
 from histodg.algorithms.capture.backbone import CapturedBackbone
-from histodg.algorithms.capture.tape import Tape
+from histodg.algorithms.capture.graph import Tape
 from histodg.algorithms.capture.whole_step import CapturedStep
 from histodg.algorithms.distributed import World
-from histodg.algorithms.loss_scale import FIRST_FACTOR
+from histodg.algorithms.optimizer import FIRST_FACTOR
 from histodg.config import TrainSettings
 from histodg.errors import UserError
 from histodg.hyperparameters import SHARED, draw_values
@@ -23,7 +23,7 @@ from histodg.models.adapter import Adapter
 from histodg.models.timm_models import wrap
 from histodg.planning.specs import plan_runs
 from histodg.runs.predictions import probabilities_of
-from histodg.training.augmentation.device_protocol import augment_batch
+from histodg.training.augmentation.device import augment_batch
 from histodg.training.machine_use import MachineUse
 from histodg.training.runner import Runner
 

@@ -7,7 +7,7 @@ import torch
 from distributed_work import with_frozen_stem
 
 from histodg.algorithms import ALGORITHMS
-from histodg.algorithms.toy import Toy, toy_settings
+from histodg.algorithms.contract import Toy, toy_settings
 
 
 def toy_for(name, **hparams):

@@ -1,4 +1,4 @@
-"""Update rules, one module a family. Importing this package registers them all."""
+"""Holds the update rules, one module for each family. Importing it registers them all."""
 
 from histodg.algorithms import (  # noqa: F401
     adaptive,

@@ -1,4 +1,4 @@
-"""Rules that adapt to a new domain from the batch that they are asked to predict."""
+"""Defines the rules that adapt to a new domain from the batch that they are asked to predict."""
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,7 @@ class MTL(Algorithm):
     """
 
     family, paper = FAMILY, "Blanchard 2021"
+    needs_classes = False
     capturable = True
     hyperparameters = space(ema=Hyperparameter(0.99, choice(0.5, 0.9, 0.99, 1.0), most=1))
     uses_test_batches = True
@@ -47,6 +48,7 @@ class ARM(Algorithm):
     """
 
     family, paper = FAMILY, "Zhang 2021"
+    needs_classes = False
     capturable = True
     hyperparameters = space(
         batch_size=Hyperparameter(8, least=2),
@@ -76,7 +78,7 @@ class ARM(Algorithm):
 
 
 def _add_input_channel(backbone: nn.Module) -> None:
-    """Give the first convolution a fourth input channel, as a copy of its first."""
+    """Gives the first convolution a fourth input channel, as a copy of its first."""
     stems = (m for m in backbone.modules() if isinstance(m, nn.Conv2d) and m.in_channels == 3)
     stem = next(stems, None)
     if stem is None or stem.groups != 1:

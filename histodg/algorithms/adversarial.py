@@ -1,4 +1,4 @@
-"""Rules that hide the domain from a discriminator."""
+"""Defines the rules that hide the domain from a discriminator."""
 
 from collections.abc import Mapping
 
@@ -17,6 +17,7 @@ class DANN(Algorithm):
     """A discriminator learns to tell the domain from the features, and the network to stop it."""
 
     family, paper = FAMILY, "Ganin 2016"
+    needs_classes = False
     capturable = True
     needs_two_domains = True
     hyperparameters = space(
@@ -70,7 +71,7 @@ class DANN(Algorithm):
 
     def _domain_loss(self, features: Tensor, labels: Tensor) -> Tensor:
         inputs = self.condition(features, labels).requires_grad_()
-        domains = torch.arange(self.domains, device=labels.device)[:, None].expand_as(labels)
+        domains = torch.arange(self.domains, device=labels.device)[:, None].expand(labels.shape[:2])
         losses = sample_losses(self.discriminator(inputs), domains)
         loss = self.average(losses, labels)
         if self.hp.gradient_penalty:
@@ -79,15 +80,17 @@ class DANN(Algorithm):
         return loss
 
     def condition(self, features: Tensor, labels: Tensor) -> Tensor:
+        """Returns what the discriminator sees. CDANN adds the class to it."""
         return features
 
     def average(self, losses: Tensor, labels: Tensor) -> Tensor:
+        """Returns the mean of the discriminator's losses. CDANN weighs them by class."""
         return losses.mean()
 
 
 @register("CDANN")
 class CDANN(DANN):
-    """DANN whose discriminator is told the class, and weighs all classes alike."""
+    """Extends DANN: the discriminator is told the class, and weighs all classes alike."""
 
     paper = "Li 2018"
     capturable = True

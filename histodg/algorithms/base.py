@@ -1,4 +1,4 @@
-"""What an update rule is, and what it may call.
+"""Defines the base class of update rules, and the helpers that a rule may call.
 
 Shapes: D training domains, B samples from each, F features and K classes.
 """
@@ -17,47 +17,50 @@ from torch.nn import functional
 from histodg._util.files import seed_from
 from histodg._util.registry import Registry
 from histodg.algorithms.capture.graph import NotCapturable
-from histodg.algorithms.engine import Adam, Gradients
+from histodg.algorithms.engine import Adam, Gradients, Question, Step
 from histodg.algorithms.precision import features_in
 from histodg.algorithms.randomness import RandomSource, seeded
-from histodg.algorithms.step import Question, Step
 from histodg.errors import UserError
 from histodg.hyperparameters import Hyperparameter, Space, Value
 
 Terms = dict[str, Tensor]
-"""Scalars to log. The one named "loss" is what the rule minimizes."""
+"""These are the scalars that a step logs. The one named "loss" is what the rule minimizes."""
+
+
+Loss = Callable[[Tensor, Tensor], Tensor]
+"""A loss takes the head's outputs and the labels, and returns one value for each sample."""
 
 
 def space(**hyperparameters: Hyperparameter) -> Space:
-    """A rule's hyper-parameters, read-only because its subclasses share them."""
+    """Returns a rule's hyper-parameters, read-only because its subclasses share them."""
     return MappingProxyType(hyperparameters)
 
 
 def take(rows: Tensor, indices: list[int]) -> Tensor:
-    """`rows[indices]`, without waiting for a GPU."""
+    """Returns `rows[indices]` without making the host wait for a GPU."""
     return rows[torch.tensor(indices).to(rows.device, non_blocking=True)]
 
 
 def sample_losses(logits: Tensor, labels: Tensor) -> Tensor:
-    """Each sample's cross-entropy, in the shape of `labels`."""
+    """Returns each sample's cross-entropy, in the shape of `labels`."""
     losses = functional.cross_entropy(logits.flatten(0, -2), labels.flatten(), reduction="none")
     return losses.view(labels.shape)
 
 
 def one_hot(labels: Tensor, logits: Tensor) -> Tensor:
-    """The labels as probabilities, for as many classes as `logits` has and in its type."""
+    """Returns the labels as one-hot vectors, with the width and the type of `logits`."""
     is_label = labels.unsqueeze(-1) == torch.arange(logits.shape[-1], device=labels.device)
     return is_label.to(logits.dtype)
 
 
 def residuals(logits: Tensor, labels: Tensor) -> Tensor:
-    """The derivative of each sample's cross-entropy in its logits."""
+    """Returns the derivative of each sample's cross-entropy with respect to its logits."""
     return logits.softmax(-1) - one_hot(labels, logits)
 
 
 @dataclass(frozen=True)
 class Outputs:
-    """One pass over a whole batch, however many processes shared the work.
+    """Holds the result of one pass over a whole batch, however many processes shared the work.
 
     There are D training domains of B samples, F features and K classes. `features` is (D, B, F),
     `logits` is (D, B, K), and `labels` is (D, B).
@@ -66,60 +69,86 @@ class Outputs:
     features: Tensor  # (D, B, F)
     logits: Tensor  # (D, B, K)
     labels: Tensor  # (D, B)
+    loss: Loss = sample_losses
+    """This computes each sample's loss from `logits` and `labels`."""
 
     @cached_property
     def losses(self) -> Tensor:
-        """Each sample's cross-entropy: (D, B)."""
-        return sample_losses(self.logits, self.labels)
+        """Returns each sample's loss, which for classes is the cross-entropy: (D, B)."""
+        return self.loss(self.logits, self.labels)
 
     @cached_property
     def risks(self) -> Tensor:
-        """Each domain's mean cross-entropy: (D,)."""
+        """Returns each domain's risk, which is its mean loss, with shape (D,)."""
         return self.losses.mean(1)
 
     @cached_property
     def risk(self) -> Tensor:
-        """The mean of the domains' risks."""
+        """Returns the mean of the domains' risks."""
         return self.risks.mean()
 
     def penalized(self, weight: float | Tensor, penalty: Tensor) -> Terms:
-        """The terms of `risk + weight · penalty`."""
+        """Returns the terms of the loss `risk + weight · penalty`, for `objective` to return."""
         return {"loss": self.risk + weight * penalty, "risk": self.risk, "penalty": penalty}
 
 
 class Algorithm(nn.Module):
-    """An update rule with its network. Override `objective`, or `update` for full control.
+    """An Algorithm is an update rule together with the network that it trains.
 
-    State that lasts between steps belongs in parameters and buffers, which checkpoints hold.
+    Most rules override only `objective`, which turns one pass over a batch into a loss. Override
+    `update` instead if a step needs several passes or several optimizers.
 
-    A rule has `self.backbone`, `self.head`, its hyper-parameters in `self.hp`, and the numbers
-    `self.width`, `self.classes` and `self.domains`. On bags, only `features` and `outputs` can read
-    `images`, so a rule that changes its input must set `needs_pixels`.
+    A rule finds its network in `self.backbone` and `self.head`, and its hyper-parameters in
+    `self.hp`. `self.width`, `self.classes` and `self.domains` count the features, the classes and
+    the training domains. In shapes these are F, K and D, and B is the number of samples from each
+    domain.
+
+    Keep any state that lasts between steps in parameters or buffers, since checkpoints hold nothing
+    else. On bags, only `features` and `outputs` can read `images`, so a rule that changes its input
+    must set `needs_pixels`.
     """
 
     hyperparameters: ClassVar[Space] = space()
+    """This maps the name of each of the rule's own hyper-parameters to its default and range."""
     family: ClassVar[str] = "plug-in"
+    """This names the group under which the rule is listed."""
     paper: ClassVar[str] = ""
+    """This cites the paper that the rule comes from, as in "Sun 2016"."""
     version: ClassVar[int] = 1
-    """Raised when a built-in rule's results change, so that its stored runs are not reused."""
-    uses_test_batches: ClassVar[bool] = False
-    """Whether a prediction depends on the other samples of its batch."""
-    needs_pixels: ClassVar[bool] = False
-    """Whether the rule cannot work on stored features."""
-    needs_two_domains: ClassVar[bool] = False
-    """Whether the rule compares training domains, and so has nothing to do with one."""
-    second_order: ClassVar[bool] = False
-    """Whether the rule calls `differentiable_gradient`, which fused attention does not allow."""
-    capturable: ClassVar[bool] = False
-    """Whether a step may be replayed as a CUDA graph, without running the rule's Python.
+    """A built-in rule raises this when its results change, so that old runs are not reused.
 
-    Such a rule changes its buffers in place, keeps no other state, reads no tensor's value, and
-    asks `step_is` and not `t`, `random` or `label_list`. A subclass must declare this anew.
+    A plug-in need not set it, because its code is hashed.
+    """
+    uses_test_batches: ClassVar[bool] = False
+    """Set this if a sample's prediction depends on the other samples of its batch."""
+    needs_pixels: ClassVar[bool] = False
+    """Set this if the rule needs images, and so cannot train on stored features."""
+    needs_two_domains: ClassVar[bool] = False
+    """Set this if the rule compares training domains, and so needs at least two."""
+    needs_classes: ClassVar[bool] = True
+    """Clear this if the rule reads neither labels as classes nor logits as their scores.
+
+    Such a rule takes its losses from `Outputs` or from `self.target_loss`. A subclass must clear
+    the flag again.
+    """
+    second_order: ClassVar[bool] = False
+    """Set this if the rule calls `differentiable_gradient`.
+
+    The rule then runs in float32, uncompiled and without fused attention, which has no second
+    derivative.
+    """
+    capturable: ClassVar[bool] = False
+    """Set this if a step may be replayed as a CUDA graph, without running the rule's Python.
+
+    Such a rule changes its buffers in place, keeps no other state, and never reads a tensor's
+    value. It calls `step_is`, and does not use `t`, `random` or `label_list`. The flag is not
+    inherited, so a subclass must set it again.
     """
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         cls.capturable = vars(cls).get("capturable", False)
+        cls.needs_classes = vars(cls).get("needs_classes", True)
 
     def __init__(
         self,
@@ -130,6 +159,7 @@ class Algorithm(nn.Module):
         domains: int,
         hparams: Mapping[str, Value],
     ) -> None:
+        """Sets up the backbone and a linear head, and then calls `build`, which rules override."""
         super().__init__()
         self.width, self.classes, self.domains = features, classes, domains
         self.hp = SimpleNamespace(**hparams)
@@ -137,38 +167,54 @@ class Algorithm(nn.Module):
         self.head = nn.Linear(features, classes)
         self._step: Step | None = None
         self.precision = torch.float32
+        self.target_loss: Loss = sample_losses
         self.build()
 
     # What a rule overrides.
 
     def build(self) -> None:
-        """Add the rule's own modules and buffers."""
+        """Creates the rule's own modules and buffers. Override this in place of `__init__`."""
 
     def optimizers(self) -> Mapping[str, Adam]:
-        """By default, one Adam over every trainable parameter."""
+        """Returns the rule's optimizers by name.
+
+        The default is one Adam, named "main", over every trainable parameter. `minimize` and
+        `descend` take these names.
+        """
         return {"main": Adam([self])}
 
     def image_modules(self) -> list[nn.Module]:
-        """The rule's own networks that take images, whose BatchNorm must span all processes."""
+        """Returns the rule's own networks that take images, if it has any.
+
+        Each process sees only a share of the images, so the BatchNorm layers of these networks are
+        made to take their statistics over all processes.
+        """
         return []
 
     def objective(self, out: Outputs) -> Terms:
-        """Scalars to log, of which the one named "loss" is minimized."""
+        """Returns the scalars to log for one pass. The one named "loss" is minimized.
+
+        The default is the mean risk, which is ERM.
+        """
         return {"loss": out.risk}
 
     def update(self, images: Tensor, labels: Tensor) -> Terms:
-        """One training step. `images` holds this process's positions of each domain's batch."""
+        """Takes one training step, and returns the scalars to log, one of them named "loss".
+
+        `labels` is (D, B). `images` is (D, b, ...), and holds only this process's share of each
+        domain's batch. The default makes one pass and minimizes `objective`.
+        """
         terms = self.objective(self.outputs(images, labels))
         self.minimize(terms["loss"])
         return terms
 
     def classify(self, features: Tensor) -> Tensor:
-        """Logits, in training and in prediction."""
+        """Returns the logits for these features, both in training and in prediction."""
         logits: Tensor = self.head(features)
         return logits
 
     def features(self, images: Tensor) -> Tensor:
-        """The features of the whole batch, after dropout: (D, B, F)."""
+        """Runs the backbone, and returns the whole batch's features after dropout: (D, B, F)."""
         flat = images.flatten(0, 1)
         if not self.training:
             return torch.unflatten(self._embed(flat), 0, images.shape[:2])
@@ -188,50 +234,68 @@ class Algorithm(nn.Module):
 
     @property
     def t(self) -> int:
-        """The number of finished steps."""
+        """Returns the number of finished steps, which is 0 during the first."""
         return self._on_host("t").index
 
     def step_is(self, question: Question) -> bool:
-        """`question(self.t)`, for a capturable rule: each answer gets a graph of its own."""
+        """Returns `question(self.t)`, as in `self.step_is(lambda t: t < 100)`.
+
+        A capturable rule uses this in place of `t`, so that each answer gets a graph of its own.
+        """
         answer = question(self._current.index)
         self._current.answers.append((question, answer))
         return answer
 
     @property
     def random(self) -> RandomSource:
-        """This step's random draws, which are the same in every process."""
+        """Returns this step's source of random numbers.
+
+        Its draws are the same in every process, and after a run is resumed.
+        """
         return self._on_host("random").random
 
     @property
     def label_list(self) -> list[int]:
-        """The batch's labels, domain after domain. Reading them from a GPU would stall it."""
+        """Returns the batch's labels as a flat list, domain after domain.
+
+        It is read from the host's copy, because reading `labels` from a GPU would stall it.
+        """
         labels: list[int] = self._on_host("label_list").host_labels.flatten().tolist()
         return labels
 
     @property
     def weights(self) -> Mapping[str, Tensor]:
-        """The trainable parameters, under the names that `gradients` uses."""
+        """Returns the trainable parameters, under the names that `gradients` uses."""
         return self._current.engine.weights
 
     def outputs(self, images: Tensor, labels: Tensor) -> Outputs:
-        """One pass over the batch, as `objective` receives it."""
+        """Makes one pass over the batch, and returns it as `objective` receives it."""
         features = self.features(images)
-        return Outputs(features, self.classify(features), labels)
+        return Outputs(features, self.classify(features), labels, self.target_loss)
 
     def domain_risk(self, images: Tensor, labels: Tensor, domain: int) -> Tensor:
-        """One domain's risk, from a pass over that domain alone."""
+        """Returns one domain's risk, from a pass over that domain alone."""
         return self.outputs(images[domain, None], labels[domain, None]).risk
 
     def minimize(self, loss: Tensor, *optimizers: str) -> None:
-        """One step on `loss` by the named optimizers, or by "main"."""
+        """Takes one step down the gradient of `loss` with the named optimizers, or with "main".
+
+        Use this and not `loss.backward()`: it also averages the gradient over all processes.
+        """
         self.descend(self.gradients(loss), *optimizers)
 
     def gradients(self, loss: Tensor, *, keep_graph: bool = False) -> Gradients:
-        """The gradient of `loss`. Keep the graph to differentiate the same pass again."""
+        """Returns the gradient of `loss` by parameter name, for a rule to change and `descend`.
+
+        Set `keep_graph` to differentiate the same pass again.
+        """
         return self._current.engine.gradients(loss, keep_graph=keep_graph)
 
     def differentiable_gradient(self, loss: Tensor) -> Tensor:
-        """The gradient of `loss` as one vector that an objective can be built on."""
+        """Returns the gradient of `loss` as one vector that can itself be part of a loss.
+
+        The rule must set `second_order`.
+        """
         if not self.second_order:
             raise UserError(
                 f"{type(self).__name__} differentiates gradients. Set `second_order = True` on it."
@@ -239,23 +303,30 @@ class Algorithm(nn.Module):
         return self._current.engine.differentiable_gradient(loss)
 
     def descend(self, gradients: Gradients, *optimizers: str) -> None:
-        """Hand gradients to the named optimizers, or to "main", for one step."""
+        """Takes one step with these gradients, by the named optimizers or by "main"."""
         self._current.engine.descend(gradients, optimizers or ("main",))
 
     def after_warmup(self, steps: int, *, lr: float | None = None) -> bool:
-        """Whether `steps` have passed. Just then, Adam forgets its state and takes the new `lr`."""
+        """Returns whether the first `steps` steps are over.
+
+        At the step that ends the warm-up, it also resets Adam's state, because the loss is about to
+        change its scale. If `lr` is given, that becomes the learning rate.
+        """
         if self.step_is(lambda t: t == steps):
             self._current.engine.reset(lr)
         return self.step_is(lambda t: t >= steps)
 
     def gather(self, part: Tensor) -> Tensor:
-        """From values for this process's images, those for the whole batch: (D, B, ...)."""
+        """Joins every process's values (D, b, ...) into the whole batch's (D, B, ...).
+
+        Call it before mixing samples. `features` and `outputs` have done so already.
+        """
         if not self.training:
             return part
         return self._current.engine.world.gather(part, self._current.batch_size)
 
     def own(self, whole: Tensor) -> Tensor:
-        """The reverse of `gather`: of (D, B, ...), the part that lines up with `images`."""
+        """Returns the part of (D, B, ...) that lines up with `images`. It reverses `gather`."""
         if not self.training:
             return whole
         share = self._current.engine.world.share(self._current.batch_size)
@@ -264,12 +335,16 @@ class Algorithm(nn.Module):
     # What the learner calls.
 
     def forward(self, images: Tensor) -> Tensor:
-        """Logits for one group of images from one domain."""
+        """Returns the logits for one group of images from one domain. Prediction calls this."""
         return self.classify(self.features(images[None]))[0]
 
     @contextmanager
     def taking(self, step: Step) -> Iterator[None]:
-        """For one step only, so that the model stays a plain module that can be copied."""
+        """Lends the rule its context for one step. The training loop calls this, and no rule does.
+
+        The context is removed afterwards, so that the model stays a plain module that can be
+        copied.
+        """
         vars(self)["_step"] = step  # a module's own assignment is slow
         try:
             yield
@@ -283,7 +358,7 @@ class Algorithm(nn.Module):
         return self._step
 
     def _on_host(self, what: str) -> Step:
-        """The step, for a value that the host holds and that a replay would never renew."""
+        """Returns the step, unless it is being recorded: a replay renews no value on the host."""
         if self._current.recording:
             raise NotCapturable(f"it reads self.{what}")
         return self._current
@@ -306,7 +381,7 @@ Rule = TypeVar("Rule", bound=type[Algorithm])
 
 
 def register(name: str) -> Callable[[Rule], Rule]:
-    """A class decorator that makes a rule available under `name`."""
+    """Returns a class decorator that makes a rule available under `name`."""
     if not isinstance(name, str) or not name.replace("-", "_").isidentifier():
         raise UserError(
             f"An algorithm needs a name of letters, digits, _ and -, not {name!r}. "

@@ -1,22 +1,99 @@
-"""What every rule must do, built in or plugged in, checked on a toy task."""
+"""Checks on a toy task that a rule, built in or plugged in, does what training relies on."""
 
 import copy
+import functools
 import io
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import redirect_stderr
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.multiprocessing.spawn import ProcessExitedException
 
-from histodg.algorithms.base import ALGORITHMS, Algorithm
-from histodg.algorithms.distributed import World, on_cpu_ranks
-from histodg.algorithms.toy import WARMUP_STEPS, Toy, toy_settings
+from histodg._util.files import seed_from
+from histodg.algorithms.base import ALGORITHMS, Algorithm, Terms
+from histodg.algorithms.distributed import CPU, World, on_cpu_ranks
+from histodg.algorithms.learner import Learner
+from histodg.algorithms.randomness import seeded
+from histodg.hyperparameters import SHARED, Value, draw_values
 from histodg.plugins import describe_failure, load_plugins
 from histodg.workspace import Workspace
+
+WARMUP_STEPS = 2
+
+
+def toy_settings(rule: type[Algorithm], draw: int) -> dict[str, Value]:
+    """Draws hyper-parameters, with warm-ups so short that a few steps get past them."""
+    values = draw_values({**SHARED, **rule.hyperparameters}, draw, trial=0)
+    shortened = {
+        name: WARMUP_STEPS for name in values if "warmup" in name and type(values[name]) is int
+    }
+    return {**values, **shortened, "batch_size": 8}
+
+
+@dataclass(frozen=True)
+class Toy:
+    """Trains a rule on a task so small that it takes a fraction of a second.
+
+    Each class has a pattern and each domain a tint, under noise.
+    """
+
+    rule: type[Algorithm]
+    hparams: Mapping[str, Value]
+    domains: int = 3
+    classes: int = 2
+    dtype: torch.dtype = torch.float32
+    world: World = field(default_factory=World)
+
+    def learner(self, **options: Any) -> Learner:
+        with seeded(0, CPU):
+            backbone = nn.Sequential(nn.Conv2d(3, 6, 2), nn.Tanh(), nn.Flatten(), nn.Linear(24, 12))
+        return Learner(
+            self.rule,
+            backbone.to(self.dtype),
+            features=12,
+            classes=self.classes,
+            domains=self.domains,
+            hparams=self.hparams,
+            seed=0,
+            world=self.world,
+            **options,
+        )
+
+    def train(self, learner: Learner, until: int) -> list[Terms]:
+        """Continues from the learner's step, and returns each step's terms."""
+        return [learner.step(*self.batch(step)) for step in range(learner.steps, until)]
+
+    def batch(self, step: int) -> tuple[Tensor, Tensor]:
+        size = int(self.hparams["batch_size"])
+        samples = [self._samples(domain, step, size) for domain in range(self.domains)]
+        images, labels = (torch.stack(parts) for parts in zip(*samples, strict=True))
+        share = self.world.share(size)
+        return images[:, share.start : share.stop], labels
+
+    def unseen(self) -> tuple[Tensor, Tensor]:
+        """Returns images and labels of a domain that training never meets."""
+        return self._samples(self.domains, 0, 64)
+
+    def _samples(self, domain: int, step: int, count: int) -> tuple[Tensor, Tensor]:
+        images, labels = _toy_samples(self.classes, domain, step, count)
+        return images.to(self.dtype, copy=True), labels.clone()
+
+
+@functools.cache
+def _toy_samples(classes: int, domain: int, step: int, count: int) -> tuple[Tensor, Tensor]:
+    with seeded(0, CPU):
+        patterns = torch.randn(classes, 3, 3, 3)
+    with seeded(seed_from(domain), CPU):
+        tint = 0.2 * torch.randn(3, 1, 1)
+    with seeded(seed_from(domain, step), CPU):
+        labels = torch.randint(classes, (count,))
+        return patterns[labels] + tint + 0.5 * torch.randn(count, 3, 3, 3), labels
+
 
 # The warm-up, and then the longest cycle of alternating updates that DANN can draw.
 STEPS = WARMUP_STEPS + 8
@@ -27,7 +104,7 @@ class Breach(Exception):
 
 
 def _toys(rule: type[Algorithm]) -> Iterator[Toy]:
-    """The defaults and two draws, on two to four domains and as many classes."""
+    """Yields tasks with the defaults and two random draws, on two to four domains and classes."""
     for draw, (domains, classes) in enumerate([(3, 2), (2, 3), (4, 4)]):
         yield Toy(rule, toy_settings(rule, draw), domains, classes)
 
@@ -39,6 +116,7 @@ def _require(condition: object, problem: str, toy: Toy) -> None:
 
 
 def _differing(a: Mapping[str, Tensor], b: Mapping[str, Tensor], by: float = 0) -> list[str]:
+    """Returns the names of the tensors that differ by more than `by`."""
     return [name for name in a if not torch.allclose(a[name], b[name], rtol=0, atol=by)]
 
 
@@ -112,8 +190,10 @@ def resumes_exactly(rule: type[Algorithm]) -> None:
 
 
 def can_be_captured(rule: type[Algorithm]) -> None:
-    """If it says so: its operations are recorded once, and replayed without its Python."""
-    for drawn in _toys(rule) if rule.capturable else ():
+    """Checks that a rule which claims to be capturable trains the same when it is replayed."""
+    if not rule.capturable:
+        return
+    for drawn in _toys(rule):
         hparams = {**drawn.hparams, "dropout": 0.1, "lr": 1e-3}
         toy = replace(drawn, hparams=hparams, dtype=torch.float64)
         eager, replayed = toy.learner(), toy.learner(capture=True)
@@ -123,7 +203,9 @@ def can_be_captured(rule: type[Algorithm]) -> None:
         with redirect_stderr(io.StringIO()):  # the breach says the same
             toy.train(replayed, STEPS)
         wrong = _differing(eager.model.state_dict(), replayed.model.state_dict(), by=1e-9)
-        problem = graphs.failure or (wrong and f"replays give another {', '.join(wrong[:3])}")
+        problem = graphs.failure
+        if wrong and not problem:
+            problem = f"replays give another {', '.join(wrong[:3])}"
         _require(not problem, f"It declares `capturable = True`, but {problem}.", toy)
 
 
@@ -137,7 +219,10 @@ def reports_divergence(rule: type[Algorithm]) -> None:
 
 
 def learns(rule: type[Algorithm]) -> None:
-    """With learning rates of at least 0.01, and penalty weights lowered as far as it takes."""
+    """Checks that the rule reaches 90% accuracy on the toy task.
+
+    Learning rates are raised to at least 0.01, and penalty weights are lowered as far as it takes.
+    """
     defaults, best = toy_settings(rule, 0), 0.0
     real = {name: value for name, value in defaults.items() if isinstance(value, float)}
     rates = {n: max(v, 0.01) for n, v in real.items() if n.split("_")[-1] == "lr"}
@@ -154,7 +239,7 @@ def learns(rule: type[Algorithm]) -> None:
 
 
 def matches_one_process(rule: type[Algorithm], world: World) -> None:
-    """To be called on every rank of `world`."""
+    """Checks that several processes make the same update as one. Every rank must call it."""
     # An odd batch is shared unevenly, and a mask must not depend on how.
     hparams = {**toy_settings(rule, 1), "batch_size": 5, "dropout": 0.1, "lr": 1e-3}
     toy = Toy(rule, hparams, classes=3, dtype=torch.float64)
@@ -187,7 +272,7 @@ CLAUSES: Mapping[str, Callable[[type[Algorithm]], None]] = {
 
 
 def check(name: str, workspace: Workspace | None) -> Iterator[tuple[str, str | None]]:
-    """Each clause, with how the registered rule breaks it, or None where it holds."""
+    """Yields each clause with how the registered rule breaks it, or with None where it holds."""
     plugins = workspace.plugins if workspace else None
     for clause, test in CLAUSES.items():
         yield clause, _failure(partial(test, ALGORITHMS[name]), plugins)
@@ -205,6 +290,7 @@ def _check_rank(name: str, workspace: Workspace | None, world: World) -> str | N
 
 
 def _failure(test: Callable[[], None], plugins: Path | None) -> str | None:
+    """Runs one clause's test, and returns what went wrong, or None if it passed."""
     try:
         test()
     except Breach as breach:

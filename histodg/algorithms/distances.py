@@ -1,4 +1,4 @@
-"""Distances between two sets of vectors, given as rows."""
+"""Measures the distance between two sets of vectors, which are given as rows."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,7 @@ BANDWIDTHS = (0.001, 0.01, 0.1, 1.0, 10.0, 100.0, 1000.0)
 
 
 def mmd(x: Tensor, y: Tensor, bandwidths: Sequence[float] = BANDWIDTHS) -> Tensor:
-    """The squared maximum mean discrepancy under a sum of Gaussian kernels."""
+    """Returns the squared maximum mean discrepancy under a sum of Gaussian kernels."""
     # The narrowest kernel would magnify float32's rounding of ‖a‖² + ‖b‖² − 2a·b a thousandfold.
     both = torch.cat([x, y]).double()
     norms = both.square().sum(1)
@@ -20,7 +20,7 @@ def mmd(x: Tensor, y: Tensor, bandwidths: Sequence[float] = BANDWIDTHS) -> Tenso
 
 
 def coral(x: Tensor, y: Tensor) -> Tensor:
-    """The mean squared difference of the means, plus that of the covariances."""
+    """Returns the mean squared difference of the means, plus that of the covariances."""
     means = (x.mean(0) - y.mean(0)).square().mean()
     return means + (_covariance(x) - _covariance(y)).square().mean()
 

@@ -1,4 +1,4 @@
-"""The optimizer and rank plumbing beneath every rule.
+"""Computes gradients over all ranks and applies them, on behalf of every rule.
 
 Each rank runs the backbone on its share of the batch, gathers the features, and computes the whole
 loss. The gather's backward pass is its exact adjoint, so the ranks together differentiate the sum
@@ -7,7 +7,7 @@ and for every module behind the gather alike.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -15,16 +15,19 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from histodg.algorithms.distributed import World
-from histodg.algorithms.loss_scale import LossScale
-from histodg.algorithms.optimizer import FusedAdam, Group
+from histodg.algorithms.optimizer import FusedAdam, LossScale, ParamGroup
+from histodg.algorithms.randomness import RandomSource
 
 Gradients = dict[str, Tensor]
-"""By parameter name. A parameter that the objective does not reach has no entry."""
+"""This maps parameters' names to gradients. One that the loss does not reach has no entry."""
 
 
 @dataclass(frozen=True)
 class Adam:
-    """An optimizer that a rule asks for. Rates left out are the `lr` and `weight_decay` drawn."""
+    """Describes an Adam optimizer over some modules, for `Algorithm.optimizers` to return.
+
+    If `lr` or `weight_decay` is left out, the run's hyper-parameter of that name is used.
+    """
 
     modules: Sequence[nn.Module]
     lr: float | None = None
@@ -33,7 +36,7 @@ class Adam:
 
 
 class _Touch(torch.autograd.Function):
-    """The loss, linked to every weight without giving any of them a gradient."""
+    """Links the loss to every weight, without giving any of them a gradient."""
 
     @staticmethod
     def forward(ctx: Any, loss: Tensor, *weights: Tensor) -> Tensor:
@@ -75,7 +78,7 @@ class Engine:
         scale: LossScale | None = None,
         own_rates: Sequence[tuple[nn.Module, float]] = (),
     ) -> None:
-        """`own_rates` gives modules a learning rate other than their optimizer's."""
+        """Builds the optimizers. `own_rates` gives some modules a learning rate of their own."""
         self.world, self.scale = world, scale
         self._trainable: dict[str, Tensor] = {
             name: weight for name, weight in model.named_parameters() if weight.requires_grad
@@ -91,7 +94,7 @@ class Engine:
         self.hold(())
 
     def hold(self, held: Iterable[Tensor]) -> None:
-        """Train all weights but these, which autograd then skips. All ranks must call this."""
+        """Trains all weights but these, which autograd then skips. All ranks must call this."""
         held = set(held)
         self.weights = {n: weight for n, weight in self._trainable.items() if weight not in held}
         for weight in self._trainable.values():
@@ -101,6 +104,7 @@ class Engine:
             self._parallel = DistributedDataParallel(_Objective(self.weights.values()))
 
     def gradients(self, loss: Tensor, *, keep_graph: bool = False) -> Gradients:
+        """Returns the gradient of `loss`, averaged over the ranks and free of the loss scale."""
         weights = self.weights
         if not loss.requires_grad and len(weights) < len(self._trainable):
             return {}
@@ -143,7 +147,7 @@ class Engine:
             weight.grad = None
 
     def tensors(self) -> dict[tuple[str, str], Tensor]:
-        """What the optimizers and the loss scale keep between steps, by kind and name."""
+        """Returns what the optimizers and the loss scale keep between steps, by kind and name."""
         kept = {
             (f"{kind} of Adam", f"{name}.{position}"): tensor
             for name, optimizer in self._optimizers.items()
@@ -162,23 +166,50 @@ class Engine:
 
 def _groups(
     modules: Sequence[nn.Module], lr: float, own_rates: Sequence[tuple[nn.Module, float]]
-) -> list[Group]:
-    """The weights that learn at the optimizer's rate, and then those with a rate of their own."""
+) -> list[ParamGroup]:
+    """Groups the weights by learning rate. The group with the optimizer's own rate comes first."""
     common = dict.fromkeys(p for p in nn.ModuleList(modules).parameters() if p.requires_grad)
     others = []
     for module, own in own_rates:
-        if weights := [weight for weight in module.parameters() if weight in common]:
-            others.append(Group([*weights], own))
+        weights = [weight for weight in module.parameters() if weight in common]
+        if weights:
+            others.append(ParamGroup([*weights], own))
         for weight in weights:
             del common[weight]
-    return [Group([*common], lr), *others]
+    return [ParamGroup([*common], lr), *others]
 
 
 def _leaves(loss: Tensor) -> set[Tensor]:
-    """The tensors that a backward pass from `loss` gives a gradient."""
+    """Returns the tensors to which a backward pass from `loss` gives a gradient."""
     seen, waiting = set(), [loss.grad_fn]
     while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
+        node = waiting.pop()
+        if node is not None and node not in seen:
             seen.add(node)
             waiting.extend(source for source, _ in node.next_functions)
     return {node.variable for node in seen if hasattr(node, "variable")}
+
+
+Question = Callable[[int], bool]
+"""A rule asks this of the number of finished steps, such as whether a warm-up is over."""
+
+
+@dataclass
+class Step:
+    """Holds what the learner lends to a rule for one training step."""
+
+    index: int
+    batch_size: int
+    seed: int
+    random: RandomSource
+    engine: Engine
+    host_labels: Tensor
+    backbone_draws: bool = True
+    """This is false where the backbone is known to need no random numbers."""
+    backbone_pass: Callable[[Tensor], Tensor] | None = None
+    """This is called in place of the backbone, where that is captured."""
+    recording: bool = False
+    """This is true if later steps will replay this one's operations without running the rule."""
+    backbone_passes: int = 0
+    answers: list[tuple[Question, bool]] = field(default_factory=list)
+    """A recording of this step serves every other that gives the same answers."""

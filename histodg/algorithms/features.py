@@ -1,4 +1,4 @@
-"""Objectives over the features."""
+"""Defines the rules whose objective is over the features."""
 
 from itertools import combinations
 
@@ -20,6 +20,7 @@ class MMD(Algorithm):
     """Aligns the features of every pair of domains by their maximum mean discrepancy."""
 
     family, paper = FAMILY, "Li 2018"
+    needs_classes = False
     capturable = True
     needs_two_domains = True
     hyperparameters = space(penalty_weight=Hyperparameter(1.0, pow10(-1, 1)))
@@ -38,6 +39,7 @@ class CORAL(MMD):
     """Aligns the means and covariances of the features of every pair of domains."""
 
     paper = "Sun 2016"
+    needs_classes = False
     capturable = True
 
     def distance(self, x: Tensor, y: Tensor) -> Tensor:
@@ -49,6 +51,7 @@ class CausIRLMMD(MMD):
     """Aligns two random mixtures of the domains by their maximum mean discrepancy."""
 
     paper = "Chevalley 2022"
+    needs_classes = False
 
     def objective(self, out: Outputs) -> Terms:
         cuts = [(z, self.random.integer(len(z))) for z in out.features]
@@ -63,6 +66,8 @@ class CausIRLMMD(MMD):
 class CausIRLCORAL(CausIRLMMD):
     """Aligns the means and covariances of two random mixtures of the domains."""
 
+    needs_classes = False
+
     def distance(self, x: Tensor, y: Tensor) -> Tensor:
         return coral(x, y)
 
@@ -72,6 +77,7 @@ class IBERM(Algorithm):
     """An information bottleneck: penalizes the variance of the features within each domain."""
 
     family, paper = FAMILY, "Ahuja 2021"
+    needs_classes = False
     capturable = True
     hyperparameters = space(penalty_weight=BOTTLENECK_WEIGHT, warmup_steps=WARMUP_STEPS)
 
@@ -82,7 +88,7 @@ class IBERM(Algorithm):
 
 @register("IB_IRM")
 class IBIRM(Algorithm):
-    """The penalties of IRM and IB_ERM together."""
+    """Applies the penalties of IRM and IB_ERM together."""
 
     family, paper = FAMILY, "Ahuja 2021"
     capturable = True
@@ -131,13 +137,14 @@ class CAD(Algorithm):
 
 
 def _log_mass(scores: Tensor, among: Tensor) -> Tensor:
+    """Returns each row's log-sum-exp over the scores that `among` selects."""
     # With −inf, a row without candidates would have a NaN gradient.
     return scores.masked_fill(~among, torch.finfo(scores.dtype).min).logsumexp(1)
 
 
 @register("CondCAD")
 class CondCAD(CAD):
-    """CAD among the samples of each class."""
+    """Applies CAD among the samples of each class."""
 
     capturable = True
     conditional = True

@@ -1,4 +1,4 @@
-"""Rules that compare the domains' gradients."""
+"""Defines the rules that compare the domains' gradients."""
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ class ANDMask(Algorithm):
     """Follows the gradient only where the domains agree on its sign."""
 
     family, paper = FAMILY, "Parascandolo 2021"
+    needs_classes = False
     capturable = True
     needs_two_domains = True
     hyperparameters = space(tau=Hyperparameter(1.0, uniform(0.5, 1), most=1))
@@ -38,12 +39,13 @@ class ANDMask(Algorithm):
 
 @register("SANDMask")
 class SANDMask(ANDMask):
-    """A smooth ANDMask that also asks the gradients to agree in size.
+    """Smooths ANDMask, and also asks the gradients to agree in size.
 
     DomainBed's default `tau` of 1 zeroes every gradient, so that value is refused.
     """
 
     paper = "Shahtalebi 2021"
+    needs_classes = False
     capturable = True
     hyperparameters = space(
         # At tau = 1 or k = 0 the mask is zero everywhere, and nothing trains.
@@ -68,6 +70,7 @@ class IGA(Algorithm):
     """
 
     family, paper = FAMILY, "Koyama 2020"
+    needs_classes = False
     capturable = True
     needs_two_domains = True
     hyperparameters = space(penalty_weight=Hyperparameter(1000.0, pow10(1, 5)))

@@ -1,4 +1,4 @@
-"""A rule in training: the one interface that the training loop sees."""
+"""Trains a rule step by step. This is the one interface that the training loop sees."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
@@ -10,15 +10,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from histodg._util.files import seed_from
 from histodg._util.progress import say
-from histodg.algorithms.base import Algorithm, Terms
-from histodg.algorithms.batchnorm import pool_batch_norms
+from histodg.algorithms.base import Algorithm, Loss, Terms, sample_losses
 from histodg.algorithms.capture.backbone import CapturedBackbone
 from histodg.algorithms.capture.whole_step import CapturedStep
-from histodg.algorithms.distributed import CPU, World
-from histodg.algorithms.engine import Engine
-from histodg.algorithms.loss_scale import LossScale
+from histodg.algorithms.distributed import CPU, World, pool_batch_norms
+from histodg.algorithms.engine import Engine, Step
+from histodg.algorithms.optimizer import LossScale
 from histodg.algorithms.randomness import RandomSource, seeded
-from histodg.algorithms.step import Step
 from histodg.hyperparameters import Value
 from histodg.models.adapter import Adapter
 
@@ -46,11 +44,14 @@ class Learner:
         head_only_steps: int = 0,
         prepare: Callable[..., Tensor] | None = None,
         capture: bool = False,
+        loss: Loss = sample_losses,
     ) -> None:
-        """The backbone stays as it is for the first `head_only_steps`, and its weights that need
-        no gradient do so for good. The head learns at `hparams["head_lr"]`, if there is one.
+        """Builds the rule's model and its optimizers on the world's device.
 
-        `prepare` makes the backbone's input of a training batch, on the device. With `capture` it
+        The backbone stays as it is for the first `head_only_steps`, and its weights that need no
+        gradient do so for good. The head learns at `hparams["head_lr"]`, if there is one.
+
+        `prepare` turns a training batch into the backbone's input, on the device. With `capture` it
         becomes part of the step's graph, if the rule is capturable.
         """
         self._prepare = prepare
@@ -61,6 +62,7 @@ class Learner:
             self.model = rule(
                 backbone, features=features, classes=classes, domains=domains, hparams=hparams
             )
+        self.model.target_loss = loss
         if zero_head:
             _zero_last_layer(self.model.head)
         if world.size > 1:
@@ -72,6 +74,9 @@ class Learner:
         # Gradients of gradients are too small and too noisy for 16 bits.
         self.model.precision = torch.float32 if rule.second_order else precision
         self._scale = LossScale(world.device) if self.model.precision == torch.float16 else None
+        own_rates = []
+        if "head_lr" in hparams:
+            own_rates.append((self.model.head, float(hparams["head_lr"])))
         self._engine = Engine(
             self.model,
             self.model.optimizers(),
@@ -79,9 +84,7 @@ class Learner:
             weight_decay=float(hparams["weight_decay"]),
             world=world,
             scale=self._scale,
-            own_rates=[(self.model.head, float(hparams["head_lr"]))]
-            if "head_lr" in hparams
-            else [],
+            own_rates=own_rates,
         )
         self._frozen = {
             name
@@ -99,12 +102,12 @@ class Learner:
             )
 
     def step(self, images: Tensor, labels: Tensor, *draws: Tensor) -> Terms:
-        """One update, and its terms as detached scalars that are the same on every rank.
+        """Makes one update, and returns its terms as detached scalars, equal on every rank.
 
         `labels` is (D, B), whole, and best left on the host. `images` is (D, b, ...): of each
         domain's batch, the positions `world.share(B)`. `prepare` gets them and the `draws`.
         """
-        domains, batch_size = labels.shape
+        domains, batch_size = labels.shape[:2]
         expected = (self.model.domains, len(self.world.share(batch_size)))
         if domains != self.model.domains or images.shape[:2] != expected:
             raise ValueError(
@@ -113,8 +116,9 @@ class Learner:
             )
         if not self.model.training:
             self.model.train()
-        if self._head_only != (self.steps < self._head_only_steps):
-            self._head_only = not self._head_only
+        head_only = self.steps < self._head_only_steps
+        if head_only != self._head_only:
+            self._head_only = head_only
             self._engine.hold(self.model.backbone.parameters() if self._head_only else ())
             self.release_graphs()
         seed = seed_from(self._seed, "step", self.steps)
@@ -133,7 +137,7 @@ class Learner:
         return terms
 
     def release_graphs(self) -> None:
-        """Give back the memory of what was captured. Further steps capture it again."""
+        """Frees the memory of what was captured. Further steps capture it again."""
         if self.captured:
             self.captured.forget()
 
@@ -146,39 +150,45 @@ class Learner:
         return {name: value.detach() for name, value in terms.items()}
 
     def _captured_backbone(self) -> CapturedBackbone | None:
-        """A graph has no second derivative, and a backbone in training mode may keep statistics."""
+        """Returns a stand-in that replays the backbone, or None where that would be wrong.
+
+        A graph has no second derivative, and a backbone in training mode may keep statistics.
+        """
         if self.model.second_order or self.model.backbone.training:
             return None
         return CapturedBackbone(self.model.backbone, self.model.precision)
 
     def _fall_back(self, failure: str) -> None:
-        whole = isinstance(self.captured, CapturedStep)
-        self.captured = self._captured_backbone() if whole else None
+        """Goes from capturing the step to capturing the backbone, or from that to neither."""
+        if isinstance(self.captured, CapturedStep):
+            failed, self.captured = "step", self._captured_backbone()
+        else:
+            failed, self.captured = "backbone", None
+        how = "with the backbone alone captured" if self.captured else "without capture"
         say(
-            f"train.capture: {type(self.model).__name__}'s {'step' if whole else 'backbone'} "
-            f"cannot be captured, because {failure}. The run goes on "
-            f"{'with the backbone alone captured' if self.captured else 'without capture'}."
+            f"train.capture: {type(self.model).__name__}'s {failed} cannot be captured, "
+            f"because {failure}. The run goes on {how}."
         )
 
     @torch.no_grad()
     def predict(self, images: Tensor) -> Tensor:
-        """Logits for one group of images from one domain. Other ranks take no part."""
+        """Returns the logits for one group of images from one domain. Other ranks take no part."""
         if self.model.training:
             self.model.eval()
         logits: Tensor = self.model(images)
         return logits
 
     def trained_weights(self) -> dict[str, Tensor]:
-        """The model's state without the backbone's frozen weights. The tensors are not copies."""
+        """Returns the model's own tensors, not copies, without the backbone's frozen weights."""
         return {n: t for n, t in self.model.state_dict().items() if n not in self._frozen}
 
     def load_trained_weights(self, weights: Mapping[str, Tensor]) -> None:
-        """What `trained_weights` gave, or the model's whole state."""
+        """Loads what `trained_weights` returned, or the model's whole state."""
         frozen = {n: t for n, t in self.model.state_dict().items() if n in self._frozen}
         self.model.load_state_dict({**frozen, **weights})
 
     def state_dict(self) -> dict[str, Any]:
-        """All that resuming needs. As in PyTorch, the tensors are not copies."""
+        """Returns all that resuming needs. As in PyTorch, the tensors are not copies."""
         return {
             "steps": self.steps,
             "model": self.trained_weights(),
@@ -196,7 +206,7 @@ class Learner:
 
 
 def _zero_last_layer(head: nn.Module) -> None:
-    """A plug-in's head may have several layers, and those would never learn from all zeros."""
-    layers = [weights for m in head.modules() if (weights := list(m.parameters(recurse=False)))]
-    for weight in layers[-1]:
+    """Zeroes only the head's last layer, since several layers would never learn from all zeros."""
+    layers = [module for module in head.modules() if list(module.parameters(recurse=False))]
+    for weight in layers[-1].parameters(recurse=False):
         nn.init.zeros_(weight)

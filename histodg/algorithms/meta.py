@@ -1,4 +1,4 @@
-"""Meta-learning and transfer: rules that rehearse the move to another domain."""
+"""Defines the meta-learning and transfer rules, which rehearse the move to another domain."""
 
 from collections.abc import Mapping
 from itertools import cycle
@@ -31,6 +31,7 @@ class MLDG(Algorithm):
     """
 
     family, paper = FAMILY, "Li 2018"
+    needs_classes = False
     needs_two_domains = True
     hyperparameters = space(
         beta=Hyperparameter(1.0, pow10(-1, 1)),
@@ -60,7 +61,7 @@ class MLDG(Algorithm):
         return {"loss": torch.stack(losses).sum() / self.domains}
 
     def _first_adam_step(self, gradients: Gradients) -> None:
-        """A fresh Adam's step has a closed form, so it needs no second network or optimizer."""
+        """Takes a fresh Adam's first step, whose closed form needs no second optimizer."""
         head_lr = getattr(self.hp, "head_lr", self.hp.lr)
         for name, gradient in gradients.items():
             weight = self.weights[name].detach()
@@ -78,6 +79,7 @@ class Fish(Algorithm):
     """Steps through the domains in turn, and keeps a fraction of the way."""
 
     family, paper = FAMILY, "Shi 2022"
+    needs_classes = False
     capturable = True
     needs_two_domains = True
     hyperparameters = space(meta_lr=Hyperparameter(0.5, choice(0.05, 0.1, 0.5), least=1e-6))
@@ -94,7 +96,7 @@ class Fish(Algorithm):
 
 
 def _as_matrix(head: nn.Linear) -> Tensor:
-    """A copy of the head's weights, with the bias as a last column."""
+    """Returns a copy of the head's weights, with the bias as a last column."""
     return torch.cat([head.weight, head.bias[:, None]], 1).detach()
 
 
@@ -106,6 +108,7 @@ class Transfer(Algorithm):
     """
 
     family, paper = FAMILY, "Zhang 2021"
+    needs_classes = False
     capturable = True
     needs_two_domains = True
     hyperparameters = space(
@@ -124,7 +127,7 @@ class Transfer(Algorithm):
             self.adversary.copy_(_as_matrix(self.head))
         risk = self.outputs(images, labels).risk
         self.minimize(risk)
-        gap = _gap(self.adversary, self.features(images), labels)
+        gap = self._gap(self.adversary, self.features(images), labels)
         self.minimize(self.hp.penalty_weight * gap)
 
         with torch.no_grad():
@@ -133,16 +136,16 @@ class Transfer(Algorithm):
         offset = torch.zeros_like(head)
         for _ in range(self.hp.adversary_steps):
             adversary = (head + offset).requires_grad_()
-            (slope,) = torch.autograd.grad(_gap(adversary, features, labels), adversary)
+            (slope,) = torch.autograd.grad(self._gap(adversary, features, labels), adversary)
             offset += self.hp.adversary_lr * self.hp.penalty_weight * slope
             offset /= (offset.norm() / self.hp.radius).clamp_min(1)
         self.adversary.copy_(head + offset)
         return {"loss": risk + self.hp.penalty_weight * gap, "risk": risk, "penalty": gap}
 
-
-def _gap(head: Tensor, features: Tensor, labels: Tensor) -> Tensor:
-    risks = sample_losses(linear(features, head[:, :-1], head[:, -1]), labels).mean(1)
-    return risks.amax() - risks.amin()
+    def _gap(self, head: Tensor, features: Tensor, labels: Tensor) -> Tensor:
+        """Returns the worst domain's risk less the best one's, under this head."""
+        risks = self.target_loss(linear(features, head[:, :-1], head[:, -1]), labels).mean(1)
+        return risks.amax() - risks.amin()
 
 
 @register("TRM")
@@ -195,12 +198,12 @@ class TRM(Algorithm):
 
 
 def _weight_gradient(logits: Tensor, inputs: Tensor, labels: Tensor) -> Tensor:
-    """The gradient of each domain's risk in the weights of the linear head that gave `logits`."""
+    """Returns the gradient of each domain's risk in the weights of the head that gave `logits`."""
     return residuals(logits, labels).mT @ inputs / labels.shape[-1]
 
 
 def _solve_hessian(probabilities: Tensor, z: Tensor, vector: Tensor) -> Tensor:
-    """A Neumann series for H⁻¹·vector, with H the Hessian of each domain's risk in its head."""
+    """Estimates H⁻¹·vector by a Neumann series. H is the Hessian of a domain's risk in its head."""
     estimate = vector
     for _ in range(10):
         change = probabilities * (z @ vector.mT)

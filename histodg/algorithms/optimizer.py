@@ -1,8 +1,4 @@
-"""Adam as two calls to PyTorch's fused kernels.
-
-torch.optim calls the same two, so the weights agree with its to the bit. But its bookkeeping costs
-a small network more than the update, and it must be told beforehand of a CUDA graph.
-"""
+"""Updates weights with PyTorch's fused kernels for Adam and for loss scaling."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,21 +9,27 @@ from torch import Tensor
 
 
 @dataclass
-class Group:
-    """Weights that share a learning rate."""
+class ParamGroup:
+    """Holds the weights that share a learning rate."""
 
     weights: list[Tensor]
     lr: float
 
 
 class FusedAdam:
+    """Runs Adam as two calls to PyTorch's fused kernels.
+
+    torch.optim calls the same two, so the weights agree with its to the bit. But its bookkeeping
+    costs a small network more than the update, and it must be told beforehand of a CUDA graph.
+    """
+
     def __init__(
-        self, groups: Sequence[Group], weight_decay: float, betas: tuple[float, float]
+        self, groups: Sequence[ParamGroup], weight_decay: float, betas: tuple[float, float]
     ) -> None:
         self.groups, self._weight_decay, self._betas = groups, weight_decay, betas
         self._weights = [weight for group in groups for weight in group.weights]
         self._state: dict[int, dict[str, Tensor]] = {}
-        """By position in `_weights`, of those that have had a gradient."""
+        """This holds the moments of each weight that has had a gradient, by its position."""
         # A kernel takes weights of one type.
         self._calls: dict[tuple[int, torch.dtype], list[int]] = {}
         numbers = (number for number, group in enumerate(groups) for _ in group.weights)
@@ -35,7 +37,7 @@ class FusedAdam:
             self._calls.setdefault((number, weight.dtype), []).append(position)
 
     def step(self, gradients: Mapping[int, Tensor], overflowed: Tensor | None) -> None:
-        """`gradients` is by the `id` of a weight. Nothing moves if `overflowed` is 1."""
+        """Updates each weight whose `id` is in `gradients`. Nothing moves if `overflowed` is 1."""
         for (number, _), positions in self._calls.items():
             moving = [p for p in positions if id(self._weights[p]) in gradients]
             if not moving:
@@ -65,7 +67,7 @@ class FusedAdam:
                     torch._foreach_sub_(steps, [overflowed] * len(steps))
 
     def reset(self, lr: float | None) -> None:
-        """Forget the moments. The first group takes `lr`, and the others keep their ratio to it."""
+        """Forgets the moments. The first group takes `lr`, and the others keep their ratio to it."""
         self._state.clear()
         if lr is not None:
             common, *others = self.groups
@@ -74,7 +76,7 @@ class FusedAdam:
             common.lr = lr
 
     def tensors(self) -> Iterator[tuple[str, int, Tensor]]:
-        """Each tensor of the state, after its kind and its weight's position."""
+        """Yields the kind, the weight's position and the tensor of each part of the state."""
         for position, state in self._state.items():
             yield from ((kind, position, tensor) for kind, tensor in state.items())
 
@@ -100,9 +102,49 @@ class FusedAdam:
 
 
 def _laid_out_as(weight: Tensor, gradient: Tensor) -> Tensor:
-    """The kernel walks memory in order, so a channels-last weight needs such a gradient."""
+    """Returns the gradient in the weight's memory layout, since the kernel walks memory in order."""
     if gradient.stride() == weight.stride():
         return gradient
     if gradient.is_contiguous() and weight.is_contiguous():  # as of a 1 × 1 convolution
         return gradient.as_strided(weight.shape, weight.stride())
     return torch.empty_like(weight).copy_(gradient)
+
+
+FIRST_FACTOR = 2.0**14
+STEPS_BEFORE_DOUBLING = 2000
+
+
+class LossScale:
+    """Scales the loss dynamically for float16, and decides on the device when to change the scale.
+
+    torch's GradScaler unscales inside an optimizer's step, which is too late for rules that read
+    their gradients or take several steps. This calls the same two kernels around each backward
+    pass.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.factor = torch.full((), FIRST_FACTOR, device=device)
+        self.overflowed = torch.zeros((), device=device)
+        """This is 1 if a gradient since the last update was not finite. Adam then skips a step."""
+        self._calm_steps = torch.zeros((), dtype=torch.int32, device=device)
+
+    def unscale(self, gradients: list[Tensor]) -> None:
+        torch._amp_foreach_non_finite_check_and_unscale_(
+            gradients, self.overflowed, self.factor.reciprocal()
+        )
+        # A rule may use them before the step is skipped, as MLDG does.
+        for gradient in gradients:
+            gradient.nan_to_num_(0, 0, 0)
+
+    def update(self) -> None:
+        torch._amp_update_scale_(
+            self.factor, self._calm_steps, self.overflowed, 2, 0.5, STEPS_BEFORE_DOUBLING
+        )
+        self.overflowed.zero_()
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return {"factor": self.factor, "calm_steps": self._calm_steps}
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        self.factor.copy_(state["factor"])
+        self._calm_steps.copy_(state["calm_steps"])

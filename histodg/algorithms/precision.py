@@ -1,19 +1,21 @@
-"""Calling the backbone: mixed precision and compilation go no further than it."""
+"""Calls the backbone, which is the only part that runs in mixed precision or compiled."""
 
 from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 
-from histodg.models.attention_kernel import fastest_attention
+from histodg.models.blocks import fastest_attention
 
-MOST_COMPILATIONS = 64
-"""All backbones share one entry point, and each needs code for training and for scoring. Beyond
-torch's own limit of 8, a sweep's later methods would run uncompiled."""
+MAX_COMPILATIONS = 64
+"""This raises torch's limit of 8, beyond which a sweep's later methods would run uncompiled.
+
+All backbones share one entry point, and each needs code for training and for scoring.
+"""
 
 
 def features_in(precision: torch.dtype, backbone: nn.Module, images: Tensor) -> Tensor:
-    """With products and convolutions in `precision`. The caller casts the features back."""
+    """Runs the backbone's products and convolutions in `precision`. The caller casts back."""
     if backbone._compiled_call_impl is not None:
         return _compiled_features(precision, backbone, images)
     return _features(precision, backbone, images)
@@ -29,11 +31,11 @@ def _features(
 
 
 def _compiled_features(precision: torch.dtype, backbone: nn.Module, images: Tensor) -> Tensor:
-    """By code that takes any number of images, and so serves every run of this process."""
+    """Runs compiled code that takes any number of images, and so serves all of a process's runs."""
     if len(images) < 2:  # the compiler treats these sizes apart, and they are not worth a minute
         return _features(precision, backbone.forward, images)
     # A view would also bring in the shape of what it is a view of.
     images = images.clone() if images.requires_grad else images.detach()
     torch._dynamo.maybe_mark_dynamic(images, 0)
-    with torch._dynamo.config.patch(recompile_limit=MOST_COMPILATIONS):
+    with torch._dynamo.config.patch(recompile_limit=MAX_COMPILATIONS):
         return _features(precision, backbone, images)

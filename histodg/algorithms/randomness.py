@@ -1,4 +1,4 @@
-"""Random numbers that depend on a seed alone, and so agree between ranks and after resuming."""
+"""Draws random numbers from a seed alone, so that they agree between ranks and after resuming."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,27 +10,33 @@ from torch import Tensor
 
 
 class RandomSource:
-    """A rule's draws for one step. They are made on the host, so reading them stalls no GPU."""
+    """Draws a rule's random numbers for one step. A rule finds it in `self.random`.
+
+    The draws are made on the host, so reading them stalls no GPU.
+    """
 
     def __init__(self, seed: int) -> None:
         self._seed = seed
 
     @cached_property
     def _generator(self) -> np.random.Generator:
-        """Most rules draw nothing, and need not pay for one."""
+        """Creates the generator on first use, since most rules draw nothing."""
         return np.random.default_rng(self._seed)
 
     def permutation(self, n: int) -> list[int]:
+        """Returns the numbers from 0 to `n` − 1 in random order."""
         return [int(index) for index in self._generator.permutation(n)]
 
     def integer(self, below: int) -> int:
+        """Returns a random whole number from 0 to `below` − 1."""
         return int(self._generator.integers(below))
 
     def beta(self, a: float, b: float) -> float:
+        """Returns a draw from the distribution Beta(`a`, `b`)."""
         return float(self._generator.beta(a, b))
 
     def uniform(self, like: Tensor) -> Tensor:
-        """Draws from [0, 1), with the shape, type and device of `like`."""
+        """Returns draws from [0, 1), with the shape, type and device of `like`."""
         return torch.from_numpy(self._generator.random(like.shape)).to(like, non_blocking=True)
 
 
@@ -42,7 +48,7 @@ def global_generators(device: torch.device) -> list[torch.Generator]:
 
 @contextmanager
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """Seed PyTorch's global generators for the block, and restore them afterwards."""
+    """Seeds PyTorch's global generators for the block, and restores them afterwards."""
     generators = global_generators(device)
     states = [generator.get_state() for generator in generators]
     for generator in generators:

@@ -1,4 +1,4 @@
-"""Rules that perturb the images or the features."""
+"""Defines the rules that perturb the images or the features."""
 
 from collections.abc import Mapping
 
@@ -27,6 +27,7 @@ class Mixup(Algorithm):
     """Trains on blends of images from two domains."""
 
     family, paper = FAMILY, "Yan 2020"
+    needs_classes = False
     needs_two_domains = True
     hyperparameters = space(alpha=Hyperparameter(0.2, pow10(-1, 1), least=1e-6))
 
@@ -42,7 +43,7 @@ class Mixup(Algorithm):
         mixed = torch.stack([inputs[b].lerp(inputs[a], m) for a, b, m in blends])
         features = mixed if pools else self.features(mixed)
         losses = [
-            m * sample_losses(logits, labels[a]) + (1 - m) * sample_losses(logits, labels[b])
+            m * self.target_loss(logits, labels[a]) + (1 - m) * self.target_loss(logits, labels[b])
             for logits, (a, b, m) in zip(self.classify(features), blends, strict=True)
         ]
         loss = torch.stack(losses).mean()
@@ -105,7 +106,7 @@ class SelfReg(Algorithm):
         return out.penalized(out.risk.detach().clamp_max(1), m * single + (1 - m) * blended)
 
     def _partners(self, labels: list[int]) -> tuple[list[int], list[int]]:
-        """For each sample, two random samples of its class."""
+        """Picks two random samples of the same class for each sample."""
         first, second = [0] * len(labels), [0] * len(labels)
         for label in sorted(set(labels)):
             members = [i for i, other in enumerate(labels) if other == label]
@@ -155,6 +156,7 @@ class SagNet(Algorithm):
 
 
 def _separate(z: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Splits each feature vector into its content and its style, which is its mean and variance."""
     variance, mean = torch.var_mean(z, 1, keepdim=True)
     return (z - mean) / (variance + 1e-5).sqrt(), mean, variance
 

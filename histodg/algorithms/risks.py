@@ -1,4 +1,4 @@
-"""Objectives over the domains' risks."""
+"""Defines the rules whose objective is over the domains' risks."""
 
 from statistics import NormalDist
 
@@ -17,9 +17,10 @@ IRM_WEIGHT = Hyperparameter(100.0, pow10(-1, 5))
 
 @register("ERM")
 class ERM(Algorithm):
-    """The mean risk of the training domains."""
+    """Minimizes the mean risk of the training domains."""
 
     family, paper = FAMILY, "Vapnik 1998"
+    needs_classes = False
     capturable = True
 
 
@@ -28,6 +29,7 @@ class GroupDRO(Algorithm):
     """Shifts weight towards the domains with the highest risk."""
 
     family, paper = FAMILY, "Sagawa 2020"
+    needs_classes = False
     capturable = True
     needs_two_domains = True
     hyperparameters = space(eta=Hyperparameter(0.01, pow10(-3, -1)))
@@ -47,6 +49,7 @@ class VREx(Algorithm):
     """Penalizes the variance of the domains' risks."""
 
     family, paper = FAMILY, "Krueger 2021"
+    needs_classes = False
     capturable = True
     needs_two_domains = True
     hyperparameters = space(
@@ -60,7 +63,7 @@ class VREx(Algorithm):
 
 
 def irm_penalty(out: Outputs) -> Tensor:
-    """An unbiased estimate of the squared derivative of each risk in a scale on the logits."""
+    """Estimates, without bias, the squared derivative of each risk in a scale on the logits."""
     slopes = (residuals(out.logits, out.labels) * out.logits).sum(-1)
     return (slopes[:, 0::2].mean(1) * slopes[:, 1::2].mean(1)).mean()
 
@@ -87,6 +90,7 @@ class EQRM(Algorithm):
     """
 
     family, paper = FAMILY, "Eastwood 2022"
+    needs_classes = False
     capturable = True
     needs_two_domains = True
     hyperparameters = space(
@@ -101,6 +105,7 @@ class EQRM(Algorithm):
         return {"loss": loss, "risk": out.risk}
 
     def _quantile(self, risks: Tensor) -> Tensor:
+        """Finds the quantile of a Gaussian kernel density over the risks, by bisection."""
         bandwidth: Tensor = 1.06 * risks.std() * self.domains**-0.2
         shift = bandwidth * NormalDist().inv_cdf(self.hp.quantile)
         # `amin` and `amax` share their gradient among ties, so equal risks give the mean risk.
@@ -119,6 +124,7 @@ class RDM(Algorithm):
     """Matches the worst domain's distribution of losses to that of all domains."""
 
     family, paper = FAMILY, "Nguyen 2024"
+    needs_classes = False
     capturable = True
     needs_two_domains = True
     hyperparameters = space(

@@ -1,1 +1,1 @@
-"""`histodg doctor`: what this machine lacks. It must run where torch or OpenCV do not."""
+"""Finds what this machine lacks, for `histodg doctor`. It must run where torch or OpenCV do not."""

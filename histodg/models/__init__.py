@@ -1,6 +1,5 @@
-"""Backbones. Importing this package registers the built-in ones."""
+"""Builds backbones. Importing this package registers the built-in ones."""
 
-from histodg.models import tiny
 from histodg.models.base import BACKBONES, Backbone, BackboneSource, backbone
 from histodg.models.encoders import ENCODERS
 from histodg.models.lora import LORA_SPACE
@@ -17,7 +16,6 @@ __all__ = [
     "backbone",
     "empty_backbone",
     "resolve_backbone",
-    "tiny",
     "trainable_backbone",
     "whole_weights",
 ]

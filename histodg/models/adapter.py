@@ -1,4 +1,4 @@
-"""What the rules train in the backbone's place when it is frozen."""
+"""Defines the small network that the rules train in the place of a frozen backbone."""
 
 import torch
 from torch import Tensor, nn
@@ -21,7 +21,7 @@ class Adapter(nn.Module):
 
     @classmethod
     def standardizing(cls, sample: Tensor) -> "Adapter":
-        """`sample` must hold training patches only."""
+        """Returns an adapter that standardizes by `sample`, which must hold training patches only."""
         adapter = cls(sample.shape[1])
         spread, adapter.centre = torch.std_mean(sample, 0)
         # A feature that is silent in training must not be magnified where another domain wakes it.

@@ -1,4 +1,4 @@
-"""A feature extractor together with the input that it expects."""
+"""Defines a backbone, which is a feature extractor together with the input that it expects."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ from histodg.plugins import version_of
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
 LEAST_DEVIATION = 1.0
-"""In grey levels. A flat patch has no contrast to bring out."""
+"""A patch is divided by at least this many grey levels, since a flat one has only noise."""
 
 
 class Backbone(nn.Module):
@@ -28,9 +28,10 @@ class Backbone(nn.Module):
     mean: Tensor
     std: Tensor
     blueprint: dict[str, Any] | None = None
-    """How timm or transformers builds the network without weights, for a saved model."""
+    """This tells timm or transformers how to build the network without weights, for a saved model.
+    """
     per_patch = False
-    """Whether each patch is standardized by its own statistics, and not by `mean` and `std`."""
+    """If this is set, each patch is standardized by its own statistics, not by `mean` and `std`."""
 
     def __init__(
         self,
@@ -39,6 +40,7 @@ class Backbone(nn.Module):
         std: Sequence[float] = IMAGENET_STD,
         input_size: int | None = None,
     ) -> None:
+        """Takes the network, and the channel statistics and input size that it was trained with."""
         super().__init__()
         self.network, self.input_size = network, input_size
         self.random_layers: list[nn.Module] = []
@@ -48,7 +50,7 @@ class Backbone(nn.Module):
         self.features = self._probe()
 
     def _probe(self) -> int:
-        """Count the features, and freeze what they do not depend on, such as a mask token."""
+        """Counts the features, and freezes what they do not depend on, such as a mask token."""
         trainable = [parameter for parameter in self.parameters() if parameter.requires_grad]
         side = self.input_size or 128
         with torch.enable_grad():
@@ -61,6 +63,7 @@ class Backbone(nn.Module):
 
     @torch.no_grad()
     def check_size(self, size: int) -> None:
+        """Raises a UserError if the network cannot take patches of this size."""
         try:
             self(self.prepare(self.mean.new_zeros(1, size, size, 3)))
         except torch.OutOfMemoryError:
@@ -72,7 +75,7 @@ class Backbone(nn.Module):
             ) from None
 
     def train(self, mode: bool = True) -> Self:
-        """Always evaluation mode: BatchNorm's statistics are frozen, and nothing is random.
+        """Keeps the network in evaluation mode, so that BatchNorm is frozen and nothing is random.
 
         Only `random_layers`, which are LoRA's dropout, follow `mode`.
         """
@@ -82,7 +85,7 @@ class Backbone(nn.Module):
         return self
 
     def prepare(self, pixels: Tensor) -> Tensor:
-        """From 8-bit N × H × W × 3 to the network's input."""
+        """Turns 8-bit pixels, N × H × W × 3, into the network's input."""
         images = pixels.permute(0, 3, 1, 2).to(self.mean.dtype)
         if self.input_size not in (None, images.shape[-1]):
             size = (self.input_size, self.input_size)
@@ -100,20 +103,20 @@ class Backbone(nn.Module):
 
 @dataclass(frozen=True)
 class BackboneSource:
-    """A backbone before any download."""
+    """Describes a backbone, and builds it on demand, so that planning downloads nothing."""
 
     build: Callable[[], Backbone]
     version: str
-    """Changes whenever the network or its weights do."""
+    """This changes whenever the network or its weights do."""
     hyperparameters: Space = field(default_factory=dict)
-    """Defaults and ranges that suit it better than the shared ones."""
+    """These defaults and ranges suit the backbone better than the shared ones."""
     check: Callable[[], object] = lambda: None
-    """Raises the error that `build` would for a wrong name or unreachable weights, but cheaply."""
+    """This cheaply raises the error that `build` would for a wrong name or unreachable weights."""
     pretrained_on_tcga: bool = False
     lora: bool = False
-    """Whether a run trains adapters in place of the weights that `build` gives."""
+    """If this is set, a run trains adapters in place of the weights that `build` gives."""
     version_without_options: str | None = None
-    """That of the network and its weights alone, where options have entered `version`."""
+    """This is the version of the network and its weights alone, if options entered `version`."""
 
 
 BACKBONES: Registry[BackboneSource] = Registry("backbone")
@@ -122,7 +125,7 @@ Builder = TypeVar("Builder", bound=Callable[[], Backbone])
 
 
 def backbone(name: str, hyperparameters: Space | None = None) -> Callable[[Builder], Builder]:
-    """Register a function that builds a Backbone, for `train.backbone` and for method names."""
+    """Registers a function that builds a Backbone, for `train.backbone` and for method names."""
 
     def register(build: Builder) -> Builder:
         version = version_of(build, importing_module())

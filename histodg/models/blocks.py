@@ -1,30 +1,30 @@
-"""The repeated blocks of a network, found by its structure, whichever library built it."""
+"""Finds a network's repeated blocks by its structure, and chooses how they are computed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from histodg.errors import UserError
-from histodg.models.attention_kernel import fastest_attention
 
 _SEQUENCES = (nn.ModuleList, nn.Sequential)
 
 
 def blocks_of(network: nn.Module) -> dict[str, nn.Module]:
-    """By name, the innermost members of a sequence that hold several layers."""
-    members = {
-        name: module
-        for prefix, sequence in network.named_modules()
-        if isinstance(sequence, _SEQUENCES)
-        for place, module in sequence.named_children()
-        if not isinstance(module, _SEQUENCES)
-        and sum(isinstance(layer, nn.Linear | nn.Conv2d) for layer in module.modules()) > 1
-        for name in [f"{prefix}.{place}".lstrip(".")]
-    }
+    """Returns, by name, the innermost members of a sequence that hold several layers."""
+    members = {}
+    for prefix, sequence in network.named_modules():
+        if not isinstance(sequence, _SEQUENCES):
+            continue
+        for place, module in sequence.named_children():
+            layers = sum(isinstance(layer, nn.Linear | nn.Conv2d) for layer in module.modules())
+            if layers > 1 and not isinstance(module, _SEQUENCES):
+                members[f"{prefix}.{place}".lstrip(".")] = module
     return {
         name: module
         for name, module in members.items()
@@ -33,7 +33,7 @@ def blocks_of(network: nn.Module) -> dict[str, nn.Module]:
 
 
 def transformer_layers(network: nn.Module) -> list[str]:
-    """The names of the attention and MLP layers of a transformer. Other networks have none."""
+    """Returns the names of a transformer's attention and MLP layers. Other networks have none."""
     layers = [
         name
         for prefix, block in blocks_of(network).items()
@@ -44,12 +44,13 @@ def transformer_layers(network: nn.Module) -> list[str]:
 
 
 def recompute_activations(network: nn.Module, *, draws_randomly: bool) -> None:
-    """Keep only each block's input, and run the block again in the backward pass.
+    """Makes each block keep only its input, and run again in the backward pass.
 
     The libraries' own switches will not do: transformers ignores its own in evaluation mode, which
     a backbone never leaves.
     """
-    if not (blocks := blocks_of(network)):
+    blocks = blocks_of(network)
+    if not blocks:
         raise UserError(
             "train.checkpoint_activations needs a backbone made of repeated blocks, as those of "
             "timm and transformers are. Set it to false."
@@ -64,3 +65,22 @@ def _recomputed(forward: Callable[..., Any], random: bool, *inputs: Any, **named
     forward = fastest_attention()(forward)  # the second pass must use the first one's kernel
     # The reentrant kind has no second derivatives, and no gradients behind a frozen input.
     return checkpoint(forward, *inputs, use_reentrant=False, preserve_rng_state=random, **named)
+
+
+@contextmanager
+def fastest_attention() -> Iterator[None]:
+    """Computes attention by plain matrix products while a CPU trains in 16 bits.
+
+    The fused kernel's backward pass is slow there.
+    """
+    if not (torch.is_autocast_enabled("cpu") and torch.is_grad_enabled()):
+        yield
+        return
+    switches = torch.backends.cuda  # this one holds for the CPU too
+    before = switches.fp16_bf16_reduction_math_sdp_allowed()
+    switches.allow_fp16_bf16_reduction_math_sdp(True)
+    try:
+        with sdpa_kernel(SDPBackend.MATH):
+            yield
+    finally:
+        switches.allow_fp16_bf16_reduction_math_sdp(before)

@@ -1,12 +1,13 @@
-"""The pathology foundation models that load by name, with what their own files leave out."""
+"""Lists the pathology foundation models that load by name, with what their own files leave out."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from histodg.errors import UserError
+from histodg.models.base import IMAGENET_MEAN, IMAGENET_STD
 
 Statistics = tuple[tuple[float, ...], tuple[float, ...]]
-"""The channels' means and standard deviations."""
+"""These are the channels' means and standard deviations."""
 
 INPUT_SIZE = 224
 HALVES: Statistics = (0.5, 0.5, 0.5), (0.5, 0.5, 0.5)
@@ -16,19 +17,27 @@ HIBOU: Statistics = (0.7068, 0.5755, 0.722), (0.195, 0.2316, 0.1816)
 
 
 @dataclass(frozen=True)
-class Encoder:
+class FoundationModel:
+    """Says where a foundation model is published, and how to build it."""
+
     hub: str
     architecture: str | None = None
-    """timm's name for it. None where transformers builds it."""
+    """This is timm's name for the network, or None where transformers builds it."""
     layout: dict[str, Any] = field(default_factory=dict)
-    """timm's arguments, or what to replace in transformers' configuration."""
+    """These are timm's arguments, or the values to replace in transformers' configuration."""
     statistics: Statistics | None = None
-    """None for ImageNet's."""
+    """These standardize its input. None stands for ImageNet's."""
     trusts_config: bool = True
-    """Whether statistics in its own files come before `statistics`."""
+    """If this is set, the statistics in the model's own files come before `statistics`."""
     with_mean: bool = False
-    """Whether the mean of the patch tokens joins the class token."""
+    """If this is set, the mean of the patch tokens joins the class token."""
     saw_tcga: bool = False
+
+    def input_statistics(self, mean: list[float] | None, std: list[float] | None) -> Statistics:
+        """Returns the statistics to standardize by, given those in the model's own files."""
+        if self.trusts_config and mean and std:
+            return tuple(mean), tuple(std)
+        return self.statistics or (IMAGENET_MEAN, IMAGENET_STD)
 
 
 _SWIGLU = {"init_values": 1e-5, "swiglu": True}
@@ -37,50 +46,56 @@ _GIANT = {**_SWIGLU, "embed_dim": 1536, "num_heads": 24, "mlp_ratio": 5.33334}
 _KAIKO = "kaiko_ai_towards_large_pathology_fms"
 
 
-def _optimus(number: int) -> Encoder:
+def _optimus(number: int) -> FoundationModel:
     hub, architecture = f"bioptimus/H-optimus-{number}", "vit_giant_patch14_reg4_dinov2"
-    return Encoder(hub, architecture, {"init_values": 1e-5}, OPTIMUS)
+    return FoundationModel(hub, architecture, {"init_values": 1e-5}, OPTIMUS)
 
 
-def _kaiko(architecture: str) -> Encoder:
+def _kaiko(architecture: str) -> FoundationModel:
     hub = f"1aurent/{architecture}.{_KAIKO}"
-    return Encoder(hub, architecture, {}, HALVES, trusts_config=False, saw_tcga=True)
+    return FoundationModel(hub, architecture, {}, HALVES, trusts_config=False, saw_tcga=True)
 
 
-def _lunit(architecture: str) -> Encoder:
-    return Encoder(f"1aurent/{architecture}.lunit_dino", architecture, {}, LUNIT, saw_tcga=True)
+def _lunit(architecture: str) -> FoundationModel:
+    return FoundationModel(
+        f"1aurent/{architecture}.lunit_dino", architecture, {}, LUNIT, saw_tcga=True
+    )
 
 
-def _hibou(size: str) -> Encoder:
+def _hibou(size: str) -> FoundationModel:
     # Its own code is DINOv2 with registers, which transformers has.
     layout = {"model_type": "dinov2_with_registers", "num_register_tokens": 4}
-    return Encoder(f"histai/hibou-{size}", None, layout, HIBOU, trusts_config=False)
+    return FoundationModel(f"histai/hibou-{size}", None, layout, HIBOU, trusts_config=False)
 
 
 ENCODERS = {
-    "uni": Encoder("MahmoodLab/uni", "vit_large_patch16_224", {"init_values": 1e-5}),
-    "uni2-h": Encoder(
+    "uni": FoundationModel("MahmoodLab/uni", "vit_large_patch16_224", {"init_values": 1e-5}),
+    "uni2-h": FoundationModel(
         "MahmoodLab/UNI2-h",
         "vit_giant_patch14_224",
         {**_GIANT, "depth": 24, "no_embed_class": True, "reg_tokens": 8},
     ),
-    "virchow": Encoder("paige-ai/Virchow", "vit_huge_patch14_224", _VIRCHOW, with_mean=True),
-    "virchow2": Encoder(
+    "virchow": FoundationModel(
+        "paige-ai/Virchow", "vit_huge_patch14_224", _VIRCHOW, with_mean=True
+    ),
+    "virchow2": FoundationModel(
         "paige-ai/Virchow2", "vit_huge_patch14_224", {**_VIRCHOW, "reg_tokens": 4}, with_mean=True
     ),
     "h-optimus-0": _optimus(0),
     "h-optimus-1": _optimus(1),
-    "h0-mini": Encoder(
+    "h0-mini": FoundationModel(
         "bioptimus/H0-mini", "vit_base_patch14_reg4_dinov2", _SWIGLU, OPTIMUS, saw_tcga=True
     ),
-    "gigapath": Encoder(
+    "gigapath": FoundationModel(
         "prov-gigapath/prov-gigapath",
         "vit_giant_patch14_dinov2",
         {**_GIANT, "depth": 40, "patch_size": 16},
     ),
-    "phikon": Encoder("owkin/phikon", saw_tcga=True),
-    "phikon-v2": Encoder("owkin/phikon-v2", saw_tcga=True),
-    "midnight": Encoder("kaiko-ai/midnight", None, {}, HALVES, trusts_config=False, saw_tcga=True),
+    "phikon": FoundationModel("owkin/phikon", saw_tcga=True),
+    "phikon-v2": FoundationModel("owkin/phikon-v2", saw_tcga=True),
+    "midnight": FoundationModel(
+        "kaiko-ai/midnight", None, {}, HALVES, trusts_config=False, saw_tcga=True
+    ),
     "kaiko-s16": _kaiko("vit_small_patch16_224"),
     "kaiko-s8": _kaiko("vit_small_patch8_224"),
     "kaiko-b16": _kaiko("vit_base_patch16_224"),
@@ -98,8 +113,11 @@ _OWN_PACKAGE = {
 }
 
 
-def find_encoder(name: str) -> Encoder | None:
-    """By its short name, its name on the hub, or that without the owner, in any case."""
+def find_encoder(name: str) -> FoundationModel | None:
+    """Finds an encoder by its short name or its name on the hub, with or without the owner.
+
+    Upper and lower case count as the same.
+    """
     wanted = name.lower()
     for encoder in (*ENCODERS.values(), _FORMER_NAME):
         if wanted in (encoder.hub.lower(), encoder.hub.lower().partition("/")[2]):
@@ -108,6 +126,7 @@ def find_encoder(name: str) -> Encoder | None:
 
 
 def refuse_own_package(name: str) -> None:
+    """Raises a UserError for a model that only its makers' own package can build."""
     if model := _OWN_PACKAGE.get(name.lower()):
         raise UserError(
             f"{model} is built by a package of its own, so it needs a plug-in: install that "

@@ -1,4 +1,4 @@
-"""Backbones from the Hugging Face hub, or from a folder in its layout."""
+"""Loads backbones from the Hugging Face hub, or from a folder in its layout."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -13,17 +13,19 @@ from torch import Tensor, nn
 
 from histodg.errors import UserError
 from histodg.models.base import IMAGENET_MEAN, IMAGENET_STD, Backbone
+from histodg.models.encoders import INPUT_SIZE, FoundationModel
 from histodg.models.weights import require_all_used
 
 WEIGHTS_FILES = ("model.safetensors", "pytorch_model.bin")
 _HEADS = ("head", "classifier", "decoder", "projection", "fc", "logit_")
 _COMPUTED = ("position_ids", "relative_position_index", "attn_mask")
-"""Buffers that older versions of transformers saved."""
+"""Older versions of transformers saved these buffers, which are no weights."""
 _BUILD_OPTIONS: dict[str, Any] = {"dtype": torch.float32, "trust_remote_code": False}
 
 
 @contextmanager
 def hub_errors(name: str) -> Iterator[None]:
+    """Turns the hub's errors into a UserError that says how to get the weights."""
     try:
         yield
     except (OSError, httpx.HTTPError, errors.HFValidationError, errors.EntryNotFoundError) as error:
@@ -53,8 +55,10 @@ def read_config(name: str, file: str = "config.json") -> dict[str, Any]:
 
 
 def optional_file(name: str, file: str) -> Path | None:
+    """Returns a file of a model's folder or repository, or None if it has no such file."""
     if Path(name).is_dir():
-        return path if (path := Path(name, file)).is_file() else None
+        path = Path(name, file)
+        return path if path.is_file() else None
     with hub_errors(name), suppress(errors.EntryNotFoundError):
         return Path(hf_hub_download(name, file))
     return None
@@ -71,7 +75,7 @@ def weights_file(name: str) -> Path:
 
 
 class _Pooled(nn.Module):
-    """A transformers vision model as a function from images to one vector each."""
+    """Makes a transformers vision model return one vector for each image."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()
@@ -103,8 +107,18 @@ def from_transformers(name: str) -> Backbone:
     return wrap(model, mean, preprocessing.get("image_std", IMAGENET_STD), size)
 
 
+def encoder_from_transformers(encoder: FoundationModel, place: str) -> Backbone:
+    """Builds a named encoder with transformers, from a name on the hub or from a folder."""
+    model = load_transformers(place, encoder.layout)
+    own: dict[str, Any] = {}
+    if encoder.trusts_config and optional_file(place, "preprocessor_config.json"):
+        own = read_config(place, "preprocessor_config.json")
+    mean, std = encoder.input_statistics(own.get("image_mean"), own.get("image_std"))
+    return wrap(model, mean, std, min(INPUT_SIZE, model.config.image_size))
+
+
 def load_transformers(name: str, replaced: dict[str, Any]) -> Any:
-    """With `replaced` in its configuration, in place of any code of its own."""
+    """Loads a model with `replaced` in its configuration, and never runs the model's own code."""
     import transformers
 
     transformers.logging.set_verbosity_error()
@@ -124,7 +138,8 @@ def load_transformers(name: str, replaced: dict[str, Any]) -> Any:
                 f"transformers cannot build {name}: {str(error).splitlines()[0]} A model that "
                 "brings its own code can be loaded in a backbone plug-in."
             ) from None
-    if missing := [key for key in loading["missing_keys"] if "pooler" not in key]:
+    missing = [key for key in loading["missing_keys"] if "pooler" not in key]
+    if missing:
         raise UserError(f"{name} has no weights for {len(missing)} tensors, such as {missing[0]}.")
     # A task's model keeps the network under a prefix, and its heads beside it.
     own = (f"{model.base_model_prefix}.", *(f"{part}." for part, _ in model.named_children()))
@@ -136,6 +151,7 @@ def load_transformers(name: str, replaced: dict[str, Any]) -> Any:
 
 
 def wrap(model: Any, mean: Sequence[float], std: Sequence[float], size: int) -> Backbone:
+    """Wraps a transformers model as a Backbone, with the blueprint that rebuilds it."""
     network = _Pooled(model)
     attends = any("attention" in part or "attn" in part for part in network.state_dict())
     backbone = Backbone(network, mean, std, size if attends else None)

@@ -13,9 +13,10 @@ from histodg.models.blocks import transformer_layers
 
 
 def set_input_size(backbone: Backbone, size: int) -> None:
-    """Patches are resized to `size`, and a ViT's position embeddings to the new grid."""
+    """Makes the backbone resize patches to `size`, and fits a ViT's position embeddings to it."""
     network = backbone.network
-    if (patch := _patch_size(network)) and size % patch:
+    patch = _patch_size(network)
+    if patch and size % patch:
         below = size - size % patch
         nearest = " or ".join(str(side) for side in (below, below + patch) if side)
         raise UserError(
@@ -24,7 +25,8 @@ def set_input_size(backbone: Backbone, size: int) -> None:
         )
     backbone.input_size = size
     try:
-        if (resizable := _outermost(network, "set_input_size")) is not None:
+        resizable = _outermost(network, "set_input_size")
+        if resizable is not None:
             resizable.set_input_size(img_size=(size, size))
         else:
             _allow_any_size(network)
@@ -42,7 +44,7 @@ def set_input_size(backbone: Backbone, size: int) -> None:
 
 @torch.no_grad()
 def interpolate_positions_once(backbone: Backbone) -> None:
-    """transformers would interpolate its position embeddings again in every pass."""
+    """Fits the position embeddings to the input size, which transformers would redo each pass."""
     embeddings, size = _outermost(backbone.network, "interpolate_pos_encoding"), backbone.input_size
     positions = getattr(embeddings, "position_embeddings", None)
     if isinstance(positions, nn.Parameter) and size:
@@ -52,7 +54,7 @@ def interpolate_positions_once(backbone: Backbone) -> None:
 
 
 def _allow_any_size(network: nn.Module) -> None:
-    """Most ViTs of transformers refuse another size than their own unless they are asked."""
+    """Asks a ViT of transformers to accept any input size, since most refuse by default."""
     for module in network.modules():
         if "interpolate_pos_encoding" in inspect.signature(module.forward).parameters:
             module.forward = partial(module.forward, interpolate_pos_encoding=True)
@@ -60,6 +62,7 @@ def _allow_any_size(network: nn.Module) -> None:
 
 
 def _patch_size(network: nn.Module) -> int | None:
+    """Returns the side of the squares into which a ViT cuts its input, or None if it is no ViT."""
     first = next((layer for layer in network.modules() if isinstance(layer, nn.Conv2d)), None)
     if first is None or first.kernel_size != first.stride or not transformer_layers(network):
         return None
@@ -67,4 +70,5 @@ def _patch_size(network: nn.Module) -> int | None:
 
 
 def _outermost(network: nn.Module, method: str) -> Any:
+    """Returns the first module that has this method, or None."""
     return next((module for module in network.modules() if hasattr(module, method)), None)

@@ -24,7 +24,8 @@ _DOWN, _UP = ".lora_A.default.weight", ".lora_B.default.weight"
 
 
 def layers_to_adapt(network: nn.Module) -> list[str]:
-    if not (layers := transformer_layers(network)):
+    layers = transformer_layers(network)
+    if not layers:
         raise UserError(
             "LoRA adapts the attention and MLP layers of a vision transformer, and this backbone "
             "has none. Set train.backbone to a ViT, such as facebook/dinov2-small, or leave out "
@@ -34,7 +35,11 @@ def layers_to_adapt(network: nn.Module) -> list[str]:
 
 
 def add_lora(backbone: Backbone, hparams: Mapping[str, Value]) -> None:
-    """Only A and B train afterwards. A is drawn from torch's global generator, and B is zero."""
+    """Adds LoRA (Hu 2021): each attention and MLP weight W is frozen, and W + (α/r) B A is used.
+
+    Only A and B train afterwards. A is drawn from torch's global generator, and B is zero. peft
+    takes seconds to import, so it loads only here. Merging does without it.
+    """
     from peft import LoraConfig, inject_adapter_in_model
 
     network = backbone.network
@@ -58,7 +63,7 @@ def add_lora(backbone: Backbone, hparams: Mapping[str, Value]) -> None:
 def merge_lora(
     pretrained: Mapping[str, Tensor], trained: Mapping[str, Tensor], alpha: float
 ) -> dict[str, Tensor]:
-    """`pretrained`, with the updates that the adapters in `trained` make."""
+    """Returns `pretrained` with the updates that the adapters in `trained` make."""
     merged = dict(pretrained)
     for layer in (name.removesuffix(_DOWN) for name in trained if name.endswith(_DOWN)):
         down, up = trained[layer + _DOWN], trained[layer + _UP]

@@ -1,4 +1,4 @@
-"""What the settings and the method make of a backbone: in training, and in a saved model."""
+"""Applies the settings and the method to a backbone, both in training and in a saved model."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -14,16 +14,20 @@ from histodg.models.blocks import recompute_activations
 from histodg.models.input_size import set_input_size
 from histodg.models.lora import LORA_SPACE, add_lora, layers_to_adapt, merge_lora
 
-IN_A_RULE = "backbone."
-"""Before the names of the backbone's weights, among those of a rule."""
+BACKBONE_PREFIX = "backbone."
+"""This precedes the names of the backbone's weights among those of a rule."""
 
 
 def with_options(
     source: BackboneSource, input_size: int | None, standardize: Standardize, lora: bool
 ) -> BackboneSource:
-    """An option enters the version only where it is set, so the others keep their runs."""
+    """Returns the source with an input size, per-patch standardization or LoRA applied.
+
+    An option enters the version only where it is set, so runs without it keep their keys.
+    """
     options = {"input_size": input_size, "per_patch": standardize == "patch", "lora": lora}
-    if not (chosen := {name: value for name, value in options.items() if value}):
+    chosen = {name: value for name, value in options.items() if value}
+    if not chosen:
         return source
 
     def build() -> Backbone:
@@ -50,7 +54,7 @@ def with_options(
 def trainable_backbone(
     source: BackboneSource, hparams: Mapping[str, Value], checkpoint_activations: bool = False
 ) -> Backbone:
-    """A new one for a run. What it draws comes from torch's global generator."""
+    """Builds a new backbone for a run. What it draws comes from torch's global generator."""
     backbone = source.build()
     if checkpoint_activations:
         random = source.lora and bool(hparams["lora_dropout"])
@@ -63,14 +67,16 @@ def trainable_backbone(
 def whole_weights(
     backbone: Backbone, trained: Mapping[str, Tensor], hparams: Mapping[str, Value]
 ) -> dict[str, Tensor]:
-    """A rule's weights as a saved model holds them: with the frozen ones, and LoRA merged.
+    """Returns a rule's weights as a saved model holds them: with the frozen ones, and LoRA merged.
 
     `backbone` is as its source builds it, and `trained` is what a fine-tuning run stored.
     """
-    pretrained = backbone.state_dict(prefix=IN_A_RULE)
+    pretrained = backbone.state_dict(prefix=BACKBONE_PREFIX)
     if not any(".lora_A." in name for name in trained):
         return {**pretrained, **trained}
-    beside = {name: tensor for name, tensor in trained.items() if not name.startswith(IN_A_RULE)}
+    beside = {
+        name: tensor for name, tensor in trained.items() if not name.startswith(BACKBONE_PREFIX)
+    }
     return merge_lora(pretrained, trained, float(hparams["lora_alpha"])) | beside
 
 
@@ -82,7 +88,7 @@ def empty_backbone(
     input_size: int | None,
     standardize: Standardize,
 ) -> Backbone:
-    """A saved model's backbone, ready for its weights, from what the trained one said of itself."""
+    """Builds a saved model's backbone from its blueprint, ready to be given its weights."""
     if blueprint is None:
         return _configured(BACKBONES[name].build(), input_size, standardize)
     if "timm" in blueprint:

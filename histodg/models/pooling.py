@@ -1,4 +1,4 @@
-"""Networks that make one feature vector of a bag. On bags, the rules train one as their backbone.
+"""Pools a bag's rows into one feature vector. On bags, the rules train this as their backbone.
 
 Shapes: B bags, padded to N rows or joined to R in all, of D values each, and F pooled features.
 """
@@ -24,15 +24,17 @@ ROWS_AT_ONCE = 8192
 
 
 class Pooled(NamedTuple):
+    """Holds what a pooling makes of one bag, or of several."""
+
     features: Tensor
-    """(F,) of one bag, or (B, F)."""
+    """These have the shape (F,) for one bag, or (B, F) for several."""
     attention: Tensor | None = None
-    """Each row's share of its bag, for heat maps: (R,). None if the pooling weighs no rows."""
+    """This is each row's share of its bag, (R,), for heat maps, or None if no rows are weighed."""
 
 
 @dataclass(frozen=True)
 class JoinedBags:
-    """Bags end to end, without padding."""
+    """Holds several bags end to end, without padding."""
 
     rows: Tensor  # (R, D), as they are stored
     present: Tensor  # (B, N): where those rows would lie in a padded batch
@@ -40,7 +42,7 @@ class JoinedBags:
 
 
 class Pooling(nn.Module):
-    """A subclass adds its layers in `build`, and pools one bag in `pool`."""
+    """Turns a bag into one vector. A subclass adds its layers in `build`, and overrides `pool`."""
 
     version: ClassVar[int] = 1
     centre: Tensor
@@ -57,14 +59,14 @@ class Pooling(nn.Module):
     # What a pooling overrides.
 
     def build(self) -> None:
-        """Add layers from `self.inputs` values to `self.features`, which may be changed here."""
+        """Adds the layers from `self.inputs` values to `self.features`, which it may change."""
 
     def pool(self, bag: Tensor) -> Pooled:
-        """Of one bag's standardized rows, which hold no padding."""
+        """Pools one bag, given as standardized rows of shape (rows, `self.inputs`) without padding."""
         raise NotImplementedError(f"{type(self).__name__} must define pool(self, bag).")
 
     def pool_joined(self, bags: JoinedBags) -> Pooled:
-        """Override this in place of `pool` to treat all bags in one pass."""
+        """Pools each bag with `pool`. Override this instead to treat all bags in one pass."""
         sizes = bags.present.sum(1).tolist()
         marks = [] if bags.marks is None else bags.marks.cpu().split(sizes)
         parts = []
@@ -80,7 +82,7 @@ class Pooling(nn.Module):
     # What training and prediction call.
 
     def standardize_by(self, rows: Tensor) -> None:
-        """`rows` must be of training bags only."""
+        """Takes each feature's mean and spread from `rows`, which must be of training bags only."""
         spread, self.centre = torch.std_mean(rows.float(), 0, correction=0)
         # A feature that is silent in training must not be magnified where another domain wakes it.
         self.spread = spread.clamp_min(0.1 * spread.mean() + 1e-12)
@@ -89,7 +91,7 @@ class Pooling(nn.Module):
         return (rows.to(self.centre.dtype) - self.centre).div_(self.spread)
 
     def forward(self, bags: Tensor) -> Tensor:
-        """The features of a padded batch. (B, F) from `whole` is pooled already, and passes."""
+        """Pools a padded batch. Input of shape (B, F) is pooled already, and passes through."""
         if bags.ndim == 2:
             return bags
         marks = bags[..., -1]
@@ -109,7 +111,7 @@ class Pooling(nn.Module):
 
     @torch.no_grad()
     def whole(self, bags: Sequence[Tensor]) -> Pooled:
-        """Of bags of any sizes, each (rows, D) of any type on any device, without dropout."""
+        """Pools whole bags without dropout. Each is (rows, D), of any size, type and device."""
         sizes = torch.tensor([len(bag) for bag in bags])
         present = torch.arange(int(sizes.max())) < sizes[:, None]
         rows = bags[0] if len(bags) == 1 else torch.cat(list(bags))
@@ -145,7 +147,7 @@ Kind = TypeVar("Kind", bound=type[Pooling])
 
 
 def pooling(name: str) -> Callable[[Kind], Kind]:
-    """A class decorator that makes a Pooling available as `train.pooling`."""
+    """Returns a class decorator that makes a Pooling available as `train.pooling`."""
     if not isinstance(name, str):
         raise UserError('A pooling needs a name. Write @pooling("my_pooling").')
 
@@ -160,7 +162,7 @@ def pooling(name: str) -> Callable[[Kind], Kind]:
 
 @pooling("mean")
 class MeanPooling(Pooling):
-    """The mean of the rows, after one layer with dropout."""
+    """Takes the mean of the rows, after one layer with dropout."""
 
     masks: Tensor
 
@@ -171,6 +173,7 @@ class MeanPooling(Pooling):
         self.register_buffer("masks", torch.tensor(kept / (1 - DROPOUT)).float(), persistent=False)
 
     def weigh(self, hidden: Tensor, present: Tensor) -> Tensor | None:
+        """Returns each row's share of its bag, or None for equal shares."""
         return None
 
     def pool_joined(self, bags: JoinedBags) -> Pooled:
@@ -179,10 +182,12 @@ class MeanPooling(Pooling):
         hidden = (parts[0] if len(parts) == 1 else torch.cat(parts)).relu_()
         if bags.marks is not None:
             hidden = hidden * self.masks.unfold(0, self.features, 1).index_select(0, bags.marks)
-        attention, (count, longest) = self.weigh(hidden, bags.present), bags.present.shape
+        attention = self.weigh(hidden, bags.present)
+        count, longest = bags.present.shape
         if longest == 1:
             return Pooled(hidden, attention)
-        sums, owners = hidden.new_zeros(count, self.features), bags.present.nonzero()[:, 0]
+        sums = hidden.new_zeros(count, self.features)
+        owners = bags.present.nonzero()[:, 0]
         if attention is None:
             return Pooled(sums.index_add(0, owners, hidden) / bags.present.sum(1, keepdim=True))
         return Pooled(sums.index_add(0, owners, hidden * attention[:, None]), attention)
@@ -190,7 +195,7 @@ class MeanPooling(Pooling):
 
 @pooling("attention")
 class AttentionPooling(MeanPooling):
-    """A mean whose weights come from gated attention (Ilse 2018), at CLAM's sizes."""
+    """Weighs the rows by gated attention (Ilse 2018), at CLAM's sizes."""
 
     def build(self) -> None:
         super().build()

@@ -1,4 +1,4 @@
-"""From what the user wrote in `train.backbone` to a source of that backbone.
+"""Turns what the user wrote in `train.backbone` into a source of that backbone.
 
 timm and transformers take seconds to import, so they load only when a backbone is built or checked.
 """
@@ -8,13 +8,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from histodg._util.files import digest, file_digest
 from histodg._util.progress import say
 from histodg.config import Standardize
 from histodg.errors import UserError
-from histodg.hyperparameters import Hyperparameter, pow10
+from histodg.hyperparameters import Hyperparameter, pow2, pow10
 from histodg.models.base import BACKBONES, Backbone, BackboneSource
-from histodg.models.encoders import LUNIT, Encoder, find_encoder, refuse_own_package
+from histodg.models.encoders import LUNIT, FoundationModel, find_encoder, refuse_own_package
 from histodg.models.options import with_options
 from histodg.models.weights import download
 
@@ -25,7 +27,7 @@ SSL_URL = (
 )
 SSL_MEAN, SSL_STD = LUNIT
 SAW_TCGA = ("phikon", "midnight", "kaiko", "lunit")
-"""Words in the names of models, and so of their mirrors and copies, that were trained on TCGA."""
+"""These words mark the names of models trained on TCGA, and of their mirrors and copies."""
 WEIGHTS_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".torch")
 
 
@@ -38,7 +40,7 @@ def resolve_backbone(
     standardize: Standardize = "backbone",
     lora: bool = False,
 ) -> BackboneSource:
-    """Relative paths start at `root`."""
+    """Returns the source of the named backbone with its options. Relative paths start at `root`."""
     source = with_options(_source(name, root, ssl_weights), input_size, standardize, lora)
     last = name.rstrip("/").rpartition("/")[2].lower()
     # A copy in the hub's cache is named by its commit, below models--OWNER--MODEL.
@@ -48,6 +50,7 @@ def resolve_backbone(
 
 
 def _source(name: str, root: Path, ssl_weights: str | None) -> BackboneSource:
+    """Tells what `name` is: a registered name, a file, a folder, or a model of the hub or timm."""
     if name.lower() == SSL.lower():
         return _ssl(ssl_weights or SSL_URL, root)
     if name in BACKBONES:
@@ -61,7 +64,8 @@ def _source(name: str, root: Path, ssl_weights: str | None) -> BackboneSource:
         check = partial(_check_timm_name, first, False) if first else lambda: None
         build = partial(_from_file, path, first or None)
         return BackboneSource(build, digest([first, file_digest(path)]), check=check)
-    if ((folder := root / Path(name).expanduser()) / "config.json").is_file():
+    folder = root / Path(name).expanduser()
+    if (folder / "config.json").is_file():
         if encoder := _encoder_in(folder):
             return _encoder(encoder, str(folder), _folder_digest(folder))
         return BackboneSource(partial(_from_hub, str(folder)), _folder_digest(folder))
@@ -80,32 +84,37 @@ def _folder_digest(folder: Path) -> str:
     return digest([*map(file_digest, files)])
 
 
-def _encoder(encoder: Encoder, place: str, version: str) -> BackboneSource:
+def _encoder(encoder: FoundationModel, place: str, version: str) -> BackboneSource:
     def build() -> Backbone:
-        from histodg.models.encoder_loading import build_encoder
+        if encoder.architecture is None:
+            from histodg.models.hub import encoder_from_transformers
 
-        return build_encoder(encoder, place)
+            return encoder_from_transformers(encoder, place)
+        from histodg.models.timm_models import encoder_from_timm
+
+        return encoder_from_timm(encoder, encoder.architecture, place)
 
     if not encoder.trusts_config:  # runs that followed its files are not these runs
         version = digest([version, encoder.statistics])
     return BackboneSource(build, version, pretrained_on_tcga=encoder.saw_tcga)
 
 
-def _copy_of(encoder: Encoder, path: Path) -> BackboneSource:
-    """The user has said whose weights a file or a folder holds."""
+def _copy_of(encoder: FoundationModel, path: Path) -> BackboneSource:
+    """Returns the source for a file or a folder that the user says holds this encoder's weights."""
     if path.is_file() and encoder.architecture:
         return _encoder(encoder, str(path), digest([encoder.hub, file_digest(path)]))
     if not (path / "config.json").is_file():
-        wanted = "its weights file, or " * bool(encoder.architecture)
+        wanted = "a folder with its weights and its config.json"
+        if encoder.architecture:
+            wanted = f"its weights file, or {wanted}"
         raise UserError(
-            f"train.backbone names {path} as a copy of {encoder.hub}, but it must be {wanted}a "
-            "folder with its weights and its config.json."
+            f"train.backbone names {path} as a copy of {encoder.hub}, but it must be {wanted}."
         )
     return _encoder(encoder, str(path), digest([encoder.hub, _folder_digest(path)]))
 
 
-def _encoder_in(folder: Path) -> Encoder | None:
-    """The encoder that a folder is named for, by the user or by the hub's cache."""
+def _encoder_in(folder: Path) -> FoundationModel | None:
+    """Returns the encoder that a folder is named for, by the user or by the hub's cache."""
     cached = [part for part in folder.parts if part.startswith("models--")]
     encoder = find_encoder(cached[-1].rpartition("--")[2] if cached else folder.name)
     if encoder is None:
@@ -123,7 +132,7 @@ def _existing(root: Path, file: str, setting: str) -> Path:
 
 
 def _ssl(weights: str, root: Path) -> BackboneSource:
-    """Lunit's Barlow Twins ResNet-50 (Kang et al. 2023). It never falls back to other weights."""
+    """Returns Lunit's Barlow Twins ResNet-50 (Kang 2023). It never falls back to other weights."""
     remote = weights.startswith(("http://", "https://"))
 
     def file() -> Path:
@@ -180,7 +189,26 @@ def _hub_config(name: str) -> dict[str, Any]:
 def _from_hub(name: str) -> Backbone:
     from histodg.models.hub import from_transformers
 
-    if "architecture" in (config := _hub_config(name)):
+    config = _hub_config(name)
+    if "architecture" in config:
         place = "local-dir" if Path(name).is_dir() else "hf-hub"
         return _from_timm(f"{place}:{name}", config.get("model_args"))
     return from_transformers(name)
+
+
+def _build_tiny() -> Backbone:
+    """Builds the demo's network, which is small enough for a CPU and needs no download."""
+    layers: list[nn.Module] = []
+    for inputs, outputs in [(3, 16), (16, 32), (32, 32)]:
+        convolution = nn.Conv2d(inputs, outputs, 3, stride=2, padding=1)
+        # Not BatchNorm, whose statistics the protocol freezes.
+        layers += [convolution, nn.GroupNorm(4, outputs), nn.ReLU()]
+    return Backbone(nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten()))
+
+
+# It starts from random weights, so it needs a higher rate than fine-tuning does.
+_TINY_HYPERPARAMETERS = {
+    "lr": Hyperparameter(2e-3, pow10(-3.2, -2.2)),
+    "batch_size": Hyperparameter(16, pow2(4, 5), least=2),
+}
+BACKBONES.add("tiny", BackboneSource(_build_tiny, "1", _TINY_HYPERPARAMETERS))

@@ -1,7 +1,8 @@
-"""Backbones from timm: by name, from the hub, from a folder, or with weights from a file."""
+"""Loads backbones with timm: by name, from the hub, from a folder, or with weights from a file."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -11,15 +12,17 @@ import torch
 from timm.layers import SwiGLUPacked
 from timm.models import VisionTransformer
 from torch import Tensor, nn
+from torch.nn import functional
 
 from histodg.errors import UserError, unknown
 from histodg.models.base import BACKBONES, IMAGENET_MEAN, IMAGENET_STD, Backbone
-from histodg.models.convolutions import speed_up_convolutions
-from histodg.models.encoders import ENCODERS, Statistics
-from histodg.models.hub import hub_errors
-from histodg.models.vit_weights import ANCHOR, as_timm_vit, layout_of
+from histodg.models.encoders import ENCODERS, INPUT_SIZE, FoundationModel, Statistics
+from histodg.models.hub import hub_errors, read_config, weights_file
 from histodg.models.weights import (
+    ANCHOR,
     NOT_WEIGHTS,
+    as_timm_vit,
+    layout_of,
     load_into,
     mismatches,
     network_within,
@@ -33,7 +36,7 @@ RECOGNIZED = (
     *(f"vit_{size}_patch8_224" for size in ("small", "base")),
     *(f"vit_{size}_patch14_dinov2" for size in ("small", "base", "large", "giant")),
 )
-"""The architectures that a bare weights file is tried against."""
+"""A bare weights file is tried against these architectures."""
 
 
 def check_name(name: str, pretrained: bool = True) -> None:
@@ -46,7 +49,7 @@ def check_name(name: str, pretrained: bool = True) -> None:
 
 
 class _ClassAndMean(nn.Module):
-    """The class token beside the mean of the patch tokens, without the registers."""
+    """Returns the class token beside the mean of the patch tokens, without the registers."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()
@@ -58,7 +61,7 @@ class _ClassAndMean(nn.Module):
 
 
 def create(architecture: str, layout: Mapping[str, Any]) -> Any:
-    """Without weights or a head. `layout` is timm's arguments as JSON can hold them."""
+    """Builds a network without weights or a head. `layout` is timm's arguments in JSON's types."""
     arguments = {**layout, "num_classes": 0}
     if arguments.pop("swiglu", False):
         arguments |= {"mlp_layer": SwiGLUPacked, "act_layer": nn.SiLU}
@@ -72,6 +75,7 @@ def wrap(
     arguments: dict[str, Any] | None = None,
     with_mean: bool = False,
 ) -> Backbone:
+    """Wraps a timm network as a Backbone, with the blueprint that rebuilds it."""
     config = timm.data.resolve_model_data_config(network)
     fixed = network.pretrained_cfg.get("fixed_input_size")
     # Hub configurations often leave that flag out.
@@ -86,8 +90,9 @@ def wrap(
     backbone.blueprint = {
         "timm": published["architecture"],
         "with": {**(arguments or {}), "pretrained_cfg_overlay": sizes},
-        **({"with_mean": True} if with_mean else {}),
     }
+    if with_mean:
+        backbone.blueprint["with_mean"] = True
     return backbone
 
 
@@ -98,8 +103,11 @@ def empty_network(blueprint: dict[str, Any]) -> nn.Module:
 
 
 def pretrained(name: str, arguments: dict[str, Any] | None = None) -> Backbone:
-    """`name` may be `hf-hub:OWNER/MODEL` or `local-dir:PATH`, whose config gives `arguments`."""
-    with hub_errors(name.removeprefix("hf-hub:")), _loads() as loads:
+    """Loads a timm model with its published weights.
+
+    `name` may be `hf-hub:OWNER/MODEL` or `local-dir:PATH`, whose configuration gives `arguments`.
+    """
+    with hub_errors(name.removeprefix("hf-hub:")), _watch_loads() as loads:
         try:
             network = timm.create_model(name, pretrained=True, num_classes=0)
         except RuntimeError as error:
@@ -115,8 +123,11 @@ def pretrained(name: str, arguments: dict[str, Any] | None = None) -> Backbone:
 
 
 @contextmanager
-def _loads() -> Iterator[list[tuple[nn.Module, Any]]]:
-    """What each of timm's loads left over. Without a head it loads loosely and tells nobody."""
+def _watch_loads() -> Iterator[list[tuple[nn.Module, Any]]]:
+    """Yields a list that collects each network that timm loads, with the keys that did not match.
+
+    For a network without a head, timm loads loosely and tells nobody.
+    """
     loads, load = [], nn.Module.load_state_dict
 
     def noting(network: nn.Module, state: Mapping[str, Any], *rest: Any, **named: Any) -> Any:
@@ -129,18 +140,43 @@ def _loads() -> Iterator[list[tuple[nn.Module, Any]]]:
 
 
 def _require_fit(name: str, network: Any, result: Any) -> None:
+    """Raises a UserError if loading left weights unused or missing, apart from the head's."""
     classifiers = network.pretrained_cfg.get("classifier") or ()
     heads = [classifiers] if isinstance(classifiers, str) else classifiers
     require_all_used(name, result.unexpected_keys, tuple(f"{head}." for head in heads))
-    if missing := [key for key in result.missing_keys if not key.endswith(NOT_WEIGHTS)]:
+    missing = [key for key in result.missing_keys if not key.endswith(NOT_WEIGHTS)]
+    if missing:
         raise UserError(
             f"{name} has no weights for {len(missing)} tensors, such as {missing[0]}. Mend its "
             "configuration, or build it in a backbone plug-in."
         )
 
 
+def encoder_from_timm(encoder: FoundationModel, architecture: str, place: str) -> Backbone:
+    """Builds a named encoder with timm, from a name on the hub, a folder or a weights file."""
+    bare = Path(place).is_file()
+    config = {} if bare else read_config(place)
+    state = read_weights(Path(place) if bare else weights_file(place))
+    state = as_timm_vit(network_within(state, ANCHOR, place))
+    layout = {**layout_of(state), **encoder.layout, **config.get("model_args", {})}
+    layout["global_pool"] = "" if encoder.with_mean else "token"
+    # Drawing a billion weights that are then replaced takes longer than reading them.
+    with torch.device("meta"):
+        network = create(config.get("architecture", architecture), layout)
+    load_into(network.to_empty(device="cpu"), state, place)
+    size = min(INPUT_SIZE, network.patch_embed.img_size[0])
+    network.set_input_size(img_size=(size, size))
+    network.pretrained_cfg["input_size"] = (3, size, size)
+    published = config.get("pretrained_cfg", config)
+    mean, std = encoder.input_statistics(published.get("mean"), published.get("std"))
+    return wrap(network, mean, std, {**layout, "img_size": size}, with_mean=encoder.with_mean)
+
+
 def from_file(path: Path, architecture: str | None, statistics: Statistics | None) -> Backbone:
-    """Without `statistics`, they are those of the architecture's tag, or else its usual ones."""
+    """Loads a backbone from a weights file, and recognizes the architecture if none is given.
+
+    `statistics` default to those of the architecture's tag, or else to its usual ones.
+    """
     checkpoint = read_weights(path)
     is_vit = any(name.endswith(ANCHOR) for name in checkpoint)
     of_its_kind = [name for name in RECOGNIZED if name.startswith("vit") == is_vit]
@@ -166,7 +202,7 @@ def from_file(path: Path, architecture: str | None, statistics: Statistics | Non
 def _fitted(
     architecture: str, checkpoint: Mapping[str, Tensor], origin: str
 ) -> tuple[dict[str, Tensor], dict[str, Any] | None]:
-    """The network's own tensors, and the arguments with which it takes them, if any will do."""
+    """Returns the network's own tensors, and the arguments with which it takes them, or None."""
     with torch.device("meta"):
         empty = create(architecture, {})
     state = network_within(checkpoint, next(iter(empty.state_dict())), origin)
@@ -179,3 +215,87 @@ def _fitted(
         with torch.device("meta"):
             empty = create(architecture, layout)
     return state, None if mismatches(empty, state) else layout
+
+
+SMALL_SIDE = 4
+
+
+class _Conv2d(nn.Conv2d):
+    """Computes a convolution, and the frozen BatchNorm after it, in the cheapest way for a CPU."""
+
+    norm: tuple[nn.BatchNorm2d, ...] = ()
+    """This holds the BatchNorm that follows, in a tuple so that it is not registered twice."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not self.norm:
+            return self._convolve(input, self.weight, self.bias)
+        (norm,) = self.norm
+        assert norm.running_mean is not None and norm.running_var is not None
+        positions = input.numel() // (self.in_channels * self.stride[0] * self.stride[1])
+        # Folding takes many small operations, each of which a GPU must launch. A compiler fuses
+        # BatchNorm by itself, and would compile again for a batch that is folded otherwise.
+        if not input.is_cpu or torch.compiler.is_compiling() or positions < self.weight[0].numel():
+            return nn.BatchNorm2d.forward(norm, self._convolve(input, self.weight, self.bias))
+        # With frozen statistics BatchNorm is affine, and here weights are fewer than outputs.
+        scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
+        shift = norm.bias - norm.running_mean * scale
+        return self._convolve(input, self.weight * scale[:, None, None, None], shift)
+
+    def _convolve(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """Convolves, by one matrix product where the input is small and has many channels.
+
+        Patches of 96 px leave a ResNet's last stage 3 × 3 pixels. There the CPU's kernels spend
+        more time rearranging weights than multiplying.
+        """
+        height, width = input.shape[2:]
+        down, across = self.stride
+        if not (
+            input.is_cpu and _is_wide(self) and max(height / down, width / across) <= SMALL_SIDE
+        ):
+            output: Tensor = super()._conv_forward(input, weight, bias)
+            return output
+        padded = functional.pad(input.permute(0, 2, 3, 1), (0, 0, 1, 1, 1, 1))
+        taps = [
+            padded[:, row : row + height : down, column : column + width : across]
+            for row in range(3)
+            for column in range(3)
+        ]
+        matrix = weight.permute(0, 2, 3, 1).flatten(1)
+        return functional.linear(torch.cat(taps, -1), matrix, bias).permute(0, 3, 1, 2)
+
+
+class _AppliedBatchNorm(nn.BatchNorm2d):
+    """Holds the weights of a BatchNorm that the convolution before it applies."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return input
+
+
+def _is_wide(layer: nn.Conv2d) -> bool:
+    return (
+        (layer.kernel_size, layer.padding, layer.dilation) == ((3, 3), (1, 1), (1, 1))
+        and (layer.groups, layer.padding_mode) == (1, "zeros")
+        and layer.in_channels >= 256
+    )
+
+
+def speed_up_convolutions(network: nn.Module) -> None:
+    """Swaps in cheaper ways to compute convolutions. The weights and their names stay the same."""
+    from timm.models.resnet import ResNet
+
+    for layer in network.modules():
+        if type(layer) is nn.Conv2d and _is_wide(layer):
+            layer.__class__ = _Conv2d
+    if type(network) is not ResNet:
+        return
+    # In timm's ResNets, a BatchNorm alone reads the convolution that is declared before it.
+    for parent in network.modules():
+        layers = list(parent.children())
+        for layer, norm in pairwise(layers):
+            if (
+                type(layer) in (nn.Conv2d, _Conv2d)
+                and type(norm) is nn.BatchNorm2d
+                and layer.bias is None
+            ):
+                layer.__class__, norm.__class__ = _Conv2d, _AppliedBatchNorm
+                vars(layer)["norm"] = (norm,)

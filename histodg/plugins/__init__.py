@@ -1,8 +1,8 @@
-"""Loading a researcher's own components, and telling when their code has changed."""
+"""Loads a researcher's own components, and tells when their code has changed."""
 
-from histodg.plugins.failures import describe_failure
 from histodg.plugins.loading import (
     ENTRY_POINTS,
+    describe_failure,
     load_plugins,
     reload_plugins,
     untracked_message,

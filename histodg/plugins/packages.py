@@ -1,6 +1,6 @@
-"""The code of plug-ins, read once, so that a key describes the code that runs.
+"""Reads the code of plug-ins once, so that a run's key describes the code that runs.
 
-A later edit changes neither, even for a file that a method imports long after.
+A later edit changes neither the key nor the code, even for a file that a method imports long after.
 """
 
 import builtins
@@ -11,12 +11,12 @@ from importlib.util import find_spec, spec_from_file_location
 from pathlib import Path
 from types import CodeType, ModuleType
 
-PACKAGES: dict[str, "Package"] = {}
-"""By the name that each is imported under."""
+PACKAGES: dict[str, "PluginPackage"] = {}
+"""This holds each package of plug-ins by the name that it is imported under."""
 
 
-class Package:
-    """An installed package that has plug-ins."""
+class PluginPackage:
+    """Remembers the source files of an installed package that has plug-ins."""
 
     def __init__(self, name: str, folders: Sequence[Path]) -> None:
         self.name, self.folders = name, folders
@@ -24,7 +24,7 @@ class Package:
         PACKAGES[name] = self
 
     def locate(self, module: str) -> Path | None:
-        """A module's file, or its folder if it has none, found without importing anything."""
+        """Returns a module's file, or its folder if it has none, without importing anything."""
         top, *parts = module.split(".")
         places = [folder.joinpath(*parts) for folder in self.folders if top == self.name]
         for place in places:
@@ -40,15 +40,16 @@ class Package:
         return self._sources[file]
 
     def edited(self) -> list[Path]:
+        """Lists the files that have changed or gone since they were read."""
         return [f for f, read in self._sources.items() if not f.is_file() or f.read_bytes() != read]
 
     def own_name(self, module: str) -> str:
-        """The name under which an absolute import is loaded."""
+        """Returns the name under which an absolute import is loaded."""
         return module
 
 
-class Folder(Package):
-    """A workspace's plugins/, under a name that no other workspace and no other edit shares."""
+class PluginFolder(PluginPackage):
+    """Imports a workspace's plugins/ under a name that no other workspace or edit shares."""
 
     def __init__(self, path: Path) -> None:
         super().__init__(f"histodg_plugins_{len(PACKAGES)}", [path])
@@ -56,7 +57,7 @@ class Folder(Package):
         sys.meta_path.insert(0, self)
 
     def own_name(self, module: str) -> str:
-        """`plugins.helper` is this folder's, and so is `helper` unless a library has that name."""
+        """Maps `plugins.helper` into this folder, and `helper` too unless a library has that name."""
         top = module.partition(".")[0]
         if top == "plugins":
             return self.name + module.removeprefix(top)
@@ -82,7 +83,7 @@ class Folder(Package):
         fromlist: Sequence[str] = (),
         level: int = 0,
     ) -> ModuleType:
-        """`__import__` for this folder's files."""
+        """Stands in for `__import__` in this folder's files."""
         own = name if level else self.own_name(name)
         module = builtins.__import__(own, globals, locals, fromlist, level)
         if own == name or fromlist:
@@ -91,9 +92,9 @@ class Folder(Package):
 
 
 class _Loader(SourceFileLoader):
-    """Uses no cached bytecode, which would change a folder that stages depend on."""
+    """Loads a plug-in without cached bytecode, which would change a folder that stages depend on."""
 
-    def __init__(self, folder: Folder, name: str, file: Path) -> None:
+    def __init__(self, folder: PluginFolder, name: str, file: Path) -> None:
         super().__init__(name, str(file))
         self.folder = folder
 
@@ -107,9 +108,12 @@ class _Loader(SourceFileLoader):
 
 
 def _is_library(name: str) -> bool:
-    """Not what is found only because a plug-in has put its folder on sys.path."""
+    """Returns whether a module can be imported from somewhere other than a plug-in folder.
+
+    A plug-in may have put its own folder on sys.path, which does not make its files libraries.
+    """
     if (spec := find_spec(name)) is None:
         return False
     places = spec.submodule_search_locations or [spec.origin or ""]
-    folders = [package.path for package in PACKAGES.values() if isinstance(package, Folder)]
+    folders = [package.path for package in PACKAGES.values() if isinstance(package, PluginFolder)]
     return not any(Path(place).resolve().parent in folders for place in places)

@@ -1,4 +1,4 @@
-"""What stands for a component's code in the key of a run."""
+"""Computes the version that stands for a component's code in the key of a run."""
 
 import ast
 import functools
@@ -6,26 +6,25 @@ import inspect
 import sys
 from collections.abc import Iterable, Iterator
 from importlib.util import resolve_name
-from itertools import accumulate
 from pathlib import Path
 
 from histodg._util.files import digest, file_digest
 from histodg._util.registry import registered_in
-from histodg.plugins.packages import PACKAGES, Folder
+from histodg.plugins.packages import PACKAGES, PluginFolder, PluginPackage
 
 _NO_CODE = ""
-"""Stands for the package in `from . import helper`, which stored keys count as an empty file."""
+"""This stands for the package in `from . import helper`. Stored keys count it as an empty file."""
 
 
 def version_of(component: object, registrar: str = "") -> str:
-    """What stands for a class's, function's or object's code in the key of a run.
+    """Returns what stands for a class's, function's or object's code in the key of a run.
 
     That is a built-in's `version`. For a plug-in it is a hash of the syntax of its file, of the
     files that it imports from its own package, and of the versions of the built-ins it extends.
     What a factory made also depends on `registrar`, the module that passed the arguments.
     """
     parts = list(_parts(component))
-    foreign = [module for part in parts if (module := _foreign_module(part))]
+    foreign = [module for module in map(_foreign_module, parts) if module]
     registrar = registrar or registered_in(component)
     if registrar.partition(".")[0] in PACKAGES and not _is_plain_definition(component):
         foreign.append(registrar)
@@ -36,13 +35,13 @@ def version_of(component: object, registrar: str = "") -> str:
 
 
 def _is_plain_definition(component: object) -> bool:
-    """Whether a `class` or `def` statement at the top of its module made it."""
+    """Returns whether a `class` or `def` statement at the top of its module made the component."""
     module, name = getattr(component, "__module__", ""), getattr(component, "__qualname__", "")
     return getattr(sys.modules.get(module), name, None) is component
 
 
 def _parts(component: object) -> Iterator[object]:
-    """The classes and functions that make up a component."""
+    """Yields the classes and functions that make up a component."""
     if isinstance(component, type):
         yield from component.__mro__
     elif isinstance(component, functools.partial):
@@ -61,24 +60,26 @@ def _package_of(part: object) -> str:
 
 
 def _foreign_module(part: object) -> str | None:
-    """The module that defines `part`, unless that is histodg's own or a library's beneath it."""
+    """Returns the module that defines `part`, or None if it is histodg's or a library's beneath it."""
     if _package_of(part) in {"histodg", "torch", "timm", "pydantic", *sys.stdlib_module_names}:
         return None
     return part.__module__ if part.__module__ in sys.modules else None
 
 
 def with_imports(modules: Iterable[str]) -> set[str]:
-    """The modules, and all that they import from their own packages, at once or later."""
+    """Returns the modules, and all that they import from their own packages, at once or later."""
     found: set[str] = set()
     waiting = list(modules)
     while waiting:
-        if (module := waiting.pop()) not in found:
+        module = waiting.pop()
+        if module not in found:
             found.add(module)
             waiting.extend(_imports(module))
     return found
 
 
 def _imports(module: str) -> Iterator[str]:
+    """Yields the modules of its own package that a module's source may import."""
     top = module.partition(".")[0]
     package, place = PACKAGES.get(top), _place(module)
     is_package = place is not None and place.stem == "__init__"
@@ -96,36 +97,48 @@ def _imports(module: str) -> Iterator[str]:
         names = []
         if isinstance(node, ast.Import):
             names = [absolute(alias.name) for alias in node.names]
-            if isinstance(package, Folder):  # `import a.b` gives access to `a` too
-                names = [n for name in names for n in accumulate(name.split("."), "{}.{}".format)]
+            if isinstance(package, PluginFolder):  # `import a.b` gives access to `a` too
+                names = [prefix for name in names for prefix in _with_parents(name)]
         elif isinstance(node, ast.ImportFrom):
             source = absolute("." * node.level + (node.module or ""))
             names = [f"{source}.{alias.name}" for alias in node.names]
-            if not (isinstance(package, Folder) and source == top and all(map(_place, names))):
+            if not (
+                isinstance(package, PluginFolder) and source == top and all(map(_place, names))
+            ):
                 names.append(source)
             elif node.level:
                 yield _NO_CODE
         elif isinstance(node, ast.Attribute) and getattr(node.value, "id", "") == "plugins":
             names = [absolute(f"plugins.{node.attr}")]
         elif isinstance(node, ast.Call) and package and _imports_by_name(node):
-            if node.args and isinstance(name := getattr(node.args[0], "value", None), str):
-                names = [absolute(name)]
-            else:  # a name that is computed may be any
-                files = [f.relative_to(at) for at in package.folders for f in at.rglob("*.py")]
-                parts = [file.with_suffix("").parts for file in files]
-                names = [".".join([top, *part]).removesuffix(".__init__") for part in parts]
+            literal = getattr(node.args[0], "value", None) if node.args else None
+            # A name that is computed may be any.
+            names = [absolute(literal)] if isinstance(literal, str) else _all_modules(package)
         yield from (name for name in names if name.partition(".")[0] == top and _place(name))
 
 
+def _with_parents(module: str) -> list[str]:
+    """Returns `a`, `a.b` and `a.b.c` for `a.b.c`."""
+    steps = module.split(".")
+    return [".".join(steps[:count]) for count in range(1, len(steps) + 1)]
+
+
+def _all_modules(package: PluginPackage) -> list[str]:
+    names = []
+    for folder in package.folders:
+        for file in folder.rglob("*.py"):
+            steps = file.relative_to(folder).with_suffix("").parts
+            names.append(".".join([package.name, *steps]).removesuffix(".__init__"))
+    return names
+
+
 def _imports_by_name(call: ast.Call) -> bool:
-    return getattr(call.func, "attr", getattr(call.func, "id", "")) in (
-        "import_module",
-        "__import__",
-    )
+    function = getattr(call.func, "attr", getattr(call.func, "id", ""))
+    return function in ("import_module", "__import__")
 
 
 def _place(module: str) -> Path | None:
-    """A module's file or folder. Of other libraries, only what has been imported is followed."""
+    """Returns a module's file or folder. In other libraries, only imported modules are found."""
     if package := PACKAGES.get(module.partition(".")[0]):
         return package.locate(module)
     if module not in sys.modules:
@@ -152,7 +165,7 @@ def _syntax(module: str) -> str:
 
 
 def _canonical(node: object) -> object:
-    """A syntax tree without docstrings, or the empty fields that differ between Python versions."""
+    """Returns a syntax tree without docstrings, or the empty fields that vary between Pythons."""
     if isinstance(node, list):
         return [_canonical(item) for item in node if not _is_docstring(item)]
     if not isinstance(node, ast.AST):

@@ -1,4 +1,4 @@
-"""Stain treatments. Importing this package registers the built-in ones."""
+"""Normalizes and augments stains. Importing this package registers the built-in treatments."""
 
 from histodg.stain import augmenters, normalizers
 from histodg.stain.base import STAINS, Augmenter, Normalizer, stain_treatment

@@ -1,4 +1,4 @@
-"""Stain augmentation of training samples."""
+"""Defines the built-in augmenters, which change the stain of training samples at random."""
 
 from collections.abc import Iterable
 
@@ -19,11 +19,11 @@ from histodg.stain.estimate import (
 
 _RUIFROK = np.array([[0.65, 0.70, 0.29], [0.07, 0.99, 0.11], [0.27, 0.57, 0.78]], np.float32)
 HED_VECTORS = _RUIFROK / np.linalg.norm(_RUIFROK, axis=1, keepdims=True)
-"""Haematoxylin, eosin and DAB in optical density (Ruifrok and Johnston 2001)."""
+"""These are haematoxylin, eosin and DAB in optical density (Ruifrok and Johnston 2001)."""
 
 
 Jitter = tuple[NDArray[np.float64], NDArray[np.float64]]
-"""α and β of c ← αc + β, for each stain."""
+"""This holds each stain's α and β in c ← αc + β."""
 
 
 def _jitter(random: np.random.Generator, stains: int, gain: float, shift: float) -> Jitter:
@@ -87,7 +87,7 @@ class RandStainNA(Augmenter):
         self.centre, self.spread = statistics.mean(axis=0), statistics.std(axis=0)
 
     def draw(self, random: np.random.Generator) -> tuple[int, np.ndarray, np.ndarray]:
-        """A colour space, and the template's means and spreads in it."""
+        """Draws a colour space, and the template's means and spreads in it."""
         chosen = int(random.integers(len(self.SPACES)))
         mean, spread = random.normal(self.centre[chosen], self.spread[chosen])
         return chosen, mean, spread

@@ -1,4 +1,4 @@
-"""The two kinds of stain treatment."""
+"""Defines the two kinds of stain treatment, normalizers and augmenters, and their registry."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
@@ -17,11 +17,12 @@ class Normalizer(ABC):
     version: ClassVar[int] = 1
 
     @abstractmethod
-    def __init__(self, reference: Image) -> None: ...
+    def __init__(self, reference: Image) -> None:
+        """Learns the target stain from the reference image, which is 8-bit RGB."""
 
     @abstractmethod
     def __call__(self, image: Image) -> Image | None:
-        """None for a patch that cannot be normalized, which then passes through unchanged."""
+        """Returns the normalized patch, or None if it cannot be, which leaves it unchanged."""
 
 
 class Augmenter(ABC):
@@ -30,13 +31,17 @@ class Augmenter(ABC):
     version: ClassVar[int] = 1
 
     def fit(self, images: Iterable[Image]) -> None:  # noqa: B027
-        """Learn from a sample of the run's training patches, which is read only if iterated."""
+        """Learns from a sample of the run's training patches, which is read only if iterated."""
 
     @abstractmethod
     def __call__(
         self, image: Image, random: np.random.Generator, stain: StainEstimate | None
     ) -> Image:
-        """Draw from `random` alone. `stain` is the patch's estimate, or None if it has none."""
+        """Returns the augmented patch.
+
+        Take every random number from `random`, so that a run can be repeated and resumed. `stain`
+        is the estimate of the patch's stains, or None if it does not show two.
+        """
 
 
 STAINS: Registry[type[Normalizer] | type[Augmenter]] = Registry("stain treatment")
@@ -45,6 +50,6 @@ Treatment = TypeVar("Treatment", bound=type[Normalizer] | type[Augmenter])
 
 
 def stain_treatment(treatment: Treatment) -> Treatment:
-    """Register a Normalizer or an Augmenter under its class name."""
+    """Registers a Normalizer or an Augmenter under its class name."""
     STAINS.add(treatment.__name__, treatment)
     return treatment

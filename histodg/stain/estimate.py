@@ -1,4 +1,4 @@
-"""Macenko's estimate of a patch's two stain vectors, with TIAToolbox's thresholds.
+"""Estimates a patch's two stain vectors by Macenko's method, with TIAToolbox's thresholds.
 
 TIAToolbox is the reference that tests compare with. Look-up tables and float32 make this several
 times faster, and training does not have to import it.
@@ -32,9 +32,9 @@ LEAST_STAIN_ANGLE = 0.01
 @dataclass(frozen=True)
 class StainEstimate:
     vectors: Floats
-    """2 × 3: haematoxylin's and eosin's unit vectors in optical density."""
+    """These are haematoxylin's and eosin's unit vectors in optical density, 2 × 3."""
     contrast: tuple[float, float]
-    """The grey levels that are stretched to black and white before tissue is told from glass."""
+    """These grey levels are stretched to black and white before tissue is told from glass."""
 
     WIDTH = 8
 
@@ -53,7 +53,7 @@ def optical_density(image: Image) -> Floats:
 
 
 def unmixing(vectors: NDArray[np.floating]) -> NDArray[np.float64]:
-    """The matrix from a pixel's density to the least-squares amount of each stain."""
+    """Returns the matrix from a pixel's density to the least-squares amount of each stain."""
     exact = vectors.astype(np.float64)
     return np.asarray(np.linalg.solve(exact @ exact.swapaxes(-1, -2), exact), np.float64)
 
@@ -65,14 +65,14 @@ def concentrations(density: Floats, vectors: Floats) -> Floats:
 def restain(
     density: Floats, own: Floats, new: Floats, gain: PerStain = 1, shift: PerStain = 0
 ) -> Floats:
-    """The density once each amount c of the `own` stains is gain · c + shift of the `new` ones."""
+    """Returns the density once each amount c of the `own` stains is gain · c + shift of the `new`."""
     # As one map from three channels to three, for which OpenCV has vector code.
     matrix = np.column_stack([(new.T * gain) @ unmixing(own), (new.T * shift).sum(axis=1)])
     return np.asarray(cv2.transform(density, matrix), np.float32)
 
 
 def render(density: Floats) -> Image:
-    """Beer–Lambert's law: the light that this density lets through."""
+    """Returns the light that this optical density lets through, by Beer–Lambert's law."""
     white = math.log(255)
     exponent = np.float32(white) - density
     np.minimum(exponent, np.float32(white + 1e-3), out=exponent)
@@ -81,7 +81,7 @@ def render(density: Floats) -> Image:
 
 
 def tissue_mask(image: Image, contrast: tuple[float, float], lightness: float) -> NDArray[np.bool_]:
-    """Pixels whose CIE lightness, from 0 to 1, is below a threshold after the contrast stretch."""
+    """Marks the pixels whose CIE lightness, from 0 to 1, is below `lightness` once stretched."""
     low, high = contrast
     stretched = np.clip((_LEVELS - low) / (high - low) * 255, 0, 255).astype(np.uint8)
     luminance = cv2.transform(cv2.LUT(image, LINEAR_LIGHT[stretched]), LUMINANCE)
@@ -95,7 +95,7 @@ def luminance_below(lightness: float) -> float:
 
 
 def percentiles(values: Floats, *percents: float) -> list[float]:
-    """As numpy.percentile, at a fraction of its cost for one patch."""
+    """Returns what numpy.percentile would, at a fraction of its cost for one patch."""
     found = []
     for percent in percents:
         position = percent / 100 * (values.size - 1)
@@ -108,7 +108,7 @@ def percentiles(values: Floats, *percents: float) -> list[float]:
 
 
 def _extreme_angles(along: Floats, across: Floats) -> NDArray[np.float64]:
-    """The 1st and 99th percentile of the points' angles."""
+    """Returns the 1st and 99th percentile of the points' angles."""
     # The way around a diamond has the angles' order, at a tenth of the cost of arctan2.
     radius = np.abs(along) + np.abs(across) + np.float32(1e-30)
     way = np.array(percentiles(np.copysign(1 - along / radius, across), 1, 99))
@@ -117,6 +117,7 @@ def _extreme_angles(along: Floats, across: Floats) -> NDArray[np.float64]:
 
 
 def _contrast(image: Image) -> tuple[float, float]:
+    """Returns the 2nd and 98th percentile of the grey levels, or their range if those are equal."""
     counts = cv2.calcHist([image.reshape(len(image), -1)], [0], None, [256], [0, 256])
     at_most = np.cumsum(counts.ravel(), dtype=np.float64)
     positions = np.array([0.02, 0.98, 0, 1]) * (image.size - 1)
@@ -131,7 +132,7 @@ def is_flat(image: Image) -> bool:
 
 
 def estimate_stains(image: Image, density: Floats | None = None) -> StainEstimate | None:
-    """None for a patch that does not show two stains: blank, one colour, or shades of one."""
+    """Estimates a patch's stains, or returns None if it is blank or has shades of one colour."""
     if is_flat(image):
         return None
     contrast = _contrast(image)

@@ -1,4 +1,4 @@
-"""Stain normalization to a reference image."""
+"""Defines the built-in normalizers, which match a patch's stain to a reference image."""
 
 import importlib.util
 from pathlib import Path
@@ -22,7 +22,7 @@ from histodg.stain.estimate import (
 
 
 def read_reference(path: Path | None) -> Image:
-    """The image at `path`, or else TIAToolbox's `stain_norm_target()`."""
+    """Reads the image at `path`, or else TIAToolbox's `stain_norm_target()`."""
     if path is None:
         # Importing TIAToolbox to ask for the image would take ten seconds.
         package = importlib.util.find_spec("tiatoolbox")
@@ -36,7 +36,7 @@ def read_reference(path: Path | None) -> Image:
 
 
 def _separate(image: Image) -> tuple[Floats, Floats, Floats] | None:
-    """The stain vectors, each pixel's density, and each stain's 99th percentile."""
+    """Returns the stain vectors, each pixel's density, and each stain's 99th percentile."""
     density = optical_density(image)
     stain = estimate_stains(image, density)
     if stain is None:

@@ -1,4 +1,4 @@
-"""What another scanner would have made of a patch: its scale, focus, noise and compression."""
+"""Simulates another scanner's scale, focus, noise and compression on a patch."""
 
 import math
 from collections.abc import Mapping
@@ -17,23 +17,23 @@ NOISE_STARTS = 2**18
 
 
 class ScannerDraws(NamedTuple):
-    """One sample's random choices. The defaults change nothing."""
+    """Holds one sample's random choices. The defaults change nothing."""
 
     magnification: float = 1
     sigma: float = 1
-    """Of the Gaussian blur, in pixels."""
+    """This is the width of the Gaussian blur, in pixels."""
     sharpening: float = 0
-    """How much of what the blur removes is added. At -1, the result is the blurred patch."""
+    """This much of what the blur removes is added. At -1, the result is the blurred patch."""
     noise: float = 0
-    """Its standard deviation, in grey levels."""
+    """This is the noise's standard deviation, in grey levels."""
     noise_start: float = 0
     quality: float = 0
-    """Of the JPEG, or 0 for none."""
+    """This is the JPEG quality, or 0 for no compression."""
 
 
 @cache
 def noise_table(values: int) -> NDArray[np.float32]:
-    """A sample's noise is a stretch of this, so that one draw gives it on any device."""
+    """Returns fixed noise. A sample takes a stretch of it, so one draw gives it on any device."""
     return np.random.default_rng(0).standard_normal(values + NOISE_STARTS, np.float32)
 
 
@@ -51,7 +51,7 @@ class ScannerAug:
     }
 
     def __init__(self, hparams: Mapping[str, Value] | None = None, mirror: bool = False) -> None:
-        """Without `mirror`, what zooming out uncovers is black."""
+        """Takes the ranges from `hparams`. What zooming out uncovers is black, unless `mirror`."""
         self.chance, self.zoom_out, self.zoom_in, self.blur, self.noise, self.quality = (
             float((hparams or {}).get(name, parameter.default))
             for name, parameter in self.hyperparameters.items()
@@ -60,7 +60,7 @@ class ScannerAug:
         self.radius = max(1, math.ceil(3 * self.blur))
 
     def draw(self, random: np.random.Generator, samples: int) -> NDArray[np.float32]:
-        """A row of `ScannerDraws` for each sample."""
+        """Draws a row of `ScannerDraws` for each sample."""
         chances, amounts = np.split(random.random((samples, 11)).T, [4])
         zoomed, filtered, noisy, compressed = chances < self.chance
         scale, width, direction, strength, noise, start, quality = amounts

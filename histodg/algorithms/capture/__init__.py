@@ -1,1 +1,1 @@
-"""Launching a step's kernels all at once, as a graph that was recorded earlier."""
+"""Launches a step's kernels all at once, by replaying a graph that was recorded earlier."""

@@ -1,4 +1,4 @@
-"""The backbone alone as two graphs, forward and backward, inside an eager step."""
+"""Captures the backbone alone as two graphs, forward and backward, inside an eager step."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -7,18 +7,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from histodg.algorithms.capture.graph import CHECKS, features_without_draws, reason, require_close
-from histodg.algorithms.capture.recorders import new_recorder
+from histodg.algorithms.capture.graph import (
+    CHECKED_REPLAYS,
+    failure_reason,
+    features_without_draws,
+    new_recorder,
+    require_close,
+)
 from histodg.algorithms.precision import features_in
 from histodg.algorithms.randomness import seeded
 
-MOST_SHAPES = 3
+MAX_SHAPES = 3
 
-Slopes = Sequence[Tensor | None]
+Grads = Sequence[Tensor | None]
 
 
-class _Pass:
-    """The graphs for one shape of input. They hold the activations of the latest pass only."""
+class _Graphs:
+    """Holds the two graphs for one shape of input, with the activations of the latest pass."""
 
     def __init__(self, backbone: nn.Module, precision: torch.dtype, images: Tensor) -> None:
         self._backbone, self._precision = backbone, precision
@@ -29,24 +34,30 @@ class _Pass:
         self._forward: Callable[[], None] | None = None
         self.checks = 0
         self.latest: object = None
-        """Names the forward pass whose backward pass can still be replayed."""
+        """This token names the forward pass whose backward pass can still be replayed."""
 
     def check(self, images: Tensor) -> None:
+        """Records the graphs if need be, and raises unless a replay agrees with an eager pass."""
         with self._recorder.warming():
             # A copy is laid out as the recorded input is, so nothing is left to compile later.
-            features, slopes = self.eagerly(images.detach().clone(), _some_slope)
+            features, grads = self.eagerly(images.detach().clone(), _test_gradient)
         if self._forward is None:
             self._record()
         require_close("features", [self.forward(images)], [features])
-        if slopes:
-            require_close("gradients", _known(self.backward(_some_slope(features))), _known(slopes))
+        if grads:
+            require_close(
+                "gradients",
+                _without_none(self.backward(_test_gradient(features))),
+                _without_none(grads),
+            )
         self.checks += 1
 
-    def eagerly(self, images: Tensor, slope: Callable[[Tensor], Tensor]) -> tuple[Tensor, Slopes]:
+    def eagerly(self, images: Tensor, grad: Callable[[Tensor], Tensor]) -> tuple[Tensor, Grads]:
+        """Returns the features and their gradients, computed without the graphs."""
         images = images.detach().requires_grad_(self._images.requires_grad)
         with self._leaves(images) as leaves:
             features = features_without_draws(self._precision, self._backbone, images)
-            return features.detach(), _gradients(features, leaves, slope(features.detach()))
+            return features.detach(), _gradients(features, leaves, grad(features.detach()))
 
     def forward(self, images: Tensor) -> Tensor:
         assert self._forward
@@ -55,13 +66,13 @@ class _Pass:
         self.latest = object()
         return self._features.clone()
 
-    def backward(self, slope: Tensor) -> Slopes:
-        self._slope.copy_(slope)
+    def backward(self, grad: Tensor) -> Grads:
+        self._output_grad.copy_(grad)
         self._backward()
         self.latest = None
         # Copies, in few kernels: a rule may keep them while it takes the next gradient.
-        copies = iter(torch._foreach_mul(_known(self._slopes), 1))
-        return [None if found is None else next(copies) for found in self._slopes]
+        copies = iter(torch._foreach_mul(_without_none(self._grads), 1))
+        return [None if found is None else next(copies) for found in self._grads]
 
     def _record(self) -> None:
         images, record = self._images, self._recorder.record
@@ -69,22 +80,26 @@ class _Pass:
             features, self._forward = record(
                 lambda: features_in(self._precision, self._backbone, images)
             )
-            self._features, self._slope = features.detach(), torch.zeros_like(features)
+            self._features, self._output_grad = features.detach(), torch.zeros_like(features)
             if leaves:
-                self._slopes, self._backward = record(
-                    lambda: _gradients(features, leaves, self._slope)
+                self._grads, self._backward = record(
+                    lambda: _gradients(features, leaves, self._output_grad)
                 )
 
     @contextmanager
     def _leaves(self, images: Tensor) -> Iterator[list[Tensor]]:
-        """What to differentiate by. For the block, the backbone has new parameters on the old ones'
-        memory: DistributedDataParallel and earlier passes tie the old ones to the default stream.
+        """Yields the tensors to differentiate by.
+
+        Within the block, the backbone has new parameters that share the old ones' memory, because
+        DistributedDataParallel and earlier passes tie the old ones to the default stream.
         """
-        twins = {weight: nn.Parameter(weight.detach()) for weight in self.weights}
+        aliases = {weight: nn.Parameter(weight.detach()) for weight in self.weights}
         originals = [(m._parameters, dict(m._parameters)) for m in self._backbone.modules()]
         for held, original in originals:
-            held.update({name: twins[w] for name, w in original.items() if w in twins})
-        leaves: list[Tensor] = [*twins.values(), *([images] if images.requires_grad else [])]
+            held.update({name: aliases[w] for name, w in original.items() if w in aliases})
+        leaves: list[Tensor] = list(aliases.values())
+        if images.requires_grad:
+            leaves.append(images)
         try:
             with torch.set_grad_enabled(bool(leaves)):
                 yield leaves
@@ -93,35 +108,40 @@ class _Pass:
                 held.update(original)
 
 
-def _some_slope(features: Tensor) -> Tensor:
+def _test_gradient(features: Tensor) -> Tensor:
+    """Returns an arbitrary gradient of the features, with which to check the backward graph."""
     return features.cos() / len(features)
 
 
-def _gradients(features: Tensor, leaves: list[Tensor], slope: Tensor) -> Slopes:
-    return torch.autograd.grad(features, leaves, slope, allow_unused=True) if leaves else []
+def _gradients(features: Tensor, leaves: list[Tensor], grad: Tensor) -> Grads:
+    return torch.autograd.grad(features, leaves, grad, allow_unused=True) if leaves else []
 
 
-def _known(slopes: Slopes) -> list[Tensor]:
-    return [slope for slope in slopes if slope is not None]
+def _without_none(grads: Grads) -> list[Tensor]:
+    return [grad for grad in grads if grad is not None]
 
 
 class _Replayed(torch.autograd.Function):
+    """Presents the replayed graphs to autograd as one operation."""
+
     @staticmethod
-    def forward(ctx: Any, graphs: _Pass, images: Tensor, *weights: Tensor) -> Tensor:
+    def forward(ctx: Any, graphs: _Graphs, images: Tensor, *weights: Tensor) -> Tensor:
         features = graphs.forward(images)
         ctx.graphs, ctx.turn = graphs, graphs.latest
         ctx.save_for_backward(images)
         return features
 
     @staticmethod
-    def backward(ctx: Any, slope: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         graphs = ctx.graphs
         if graphs.latest is ctx.turn:
-            slopes = graphs.backward(slope)
+            grads = graphs.backward(grad)
         else:  # a later pass or an earlier gradient has used up the activations
-            _, slopes = graphs.eagerly(*ctx.saved_tensors, lambda _: slope)
+            _, grads = graphs.eagerly(*ctx.saved_tensors, lambda _: grad)
+        # The images' gradient follows those of the weights, if the images need one.
         count = len(graphs.weights)
-        return None, slopes[count] if len(slopes) > count else None, *slopes[:count]
+        of_images = grads[count] if len(grads) > count else None
+        return None, of_images, *grads[:count]
 
 
 class CapturedBackbone:
@@ -129,12 +149,12 @@ class CapturedBackbone:
 
     def __init__(self, backbone: nn.Module, precision: torch.dtype) -> None:
         self._backbone, self._precision = backbone, precision
-        self._passes: dict[tuple[object, ...], _Pass] = {}
+        self._passes: dict[tuple[object, ...], _Graphs] = {}
         self.replays = 0
         self.failure: str | None = None
 
     def forget(self) -> None:
-        """Free the graphs. Needed whenever other weights are to be trained."""
+        """Frees the graphs. Call it whenever other weights are to be trained."""
         self._passes = {}
 
     def __call__(self, images: Tensor) -> Tensor:
@@ -145,18 +165,18 @@ class CapturedBackbone:
         replayed: Callable[..., Tensor] = _Replayed.apply
         return replayed(graphs, images, *graphs.weights)
 
-    def _checked(self, images: Tensor) -> _Pass | None:
-        """The graphs for these images, once they have passed all their checks."""
+    def _checked(self, images: Tensor) -> _Graphs | None:
+        """Returns the graphs for these images, or None until they have passed all checks."""
         key = images.shape, images.dtype, images.requires_grad, torch.is_grad_enabled()
         try:
-            if key not in self._passes and len(self._passes) < MOST_SHAPES:
-                self._passes[key] = _Pass(self._backbone, self._precision, images)
+            if key not in self._passes and len(self._passes) < MAX_SHAPES:
+                self._passes[key] = _Graphs(self._backbone, self._precision, images)
             graphs = self._passes.get(key)
-            if graphs is None or graphs.checks == CHECKS:
+            if graphs is None or graphs.checks == CHECKED_REPLAYS:
                 return graphs
             with seeded(0, images.device):  # which leaves the generator as it was
                 graphs.check(images)
         except Exception as error:  # if the fault is the backbone's, the eager pass raises it again
-            self.failure = reason(error)
+            self.failure = failure_reason(error)
             self.forget()
         return None

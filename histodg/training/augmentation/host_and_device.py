@@ -1,4 +1,4 @@
-"""A method's augmentation, divided between the host and the device.
+"""Divides a method's augmentation between the host and the device.
 
 A sample is restained, passes ScannerAug, and then gets the protocol's crop and jitter. All draws
 are made on the host, so they are the same wherever they are applied.
@@ -17,25 +17,23 @@ from histodg.shards.index import STAIN_COLUMNS, Index
 from histodg.shards.reader import Rows
 from histodg.stain import Augmenter, ScannerAug, StainEstimate
 from histodg.stain.scanner import ScannerDraws
-from histodg.training.augmentation.device_protocol import augment_batch
-from histodg.training.augmentation.device_scanner import DeviceScanner
-from histodg.training.augmentation.device_stain import device_stain_of
+from histodg.training.augmentation.device import DeviceScanner, augment_batch, device_stain_of
 from histodg.training.augmentation.protocol import Draws
 from histodg.training.patches.feed import Made
 
 
 @dataclass(frozen=True)
 class Chances:
-    """What is random about some samples, for the parts that the method has."""
+    """Holds the random parameters of some samples, for each augmentation that the method has."""
 
     rows: Rows
-    stain_sources: Sequence[np.random.Generator]
+    stain_generators: Sequence[np.random.Generator]
     scans: NDArray[np.float32] | None
     crops: Sequence[Draws] | None = None
 
 
 class Augmentation:
-    """What loaders do."""
+    """Does the loaders' part: it augments pixels on the host, or draws for the device."""
 
     def __init__(
         self,
@@ -52,42 +50,45 @@ class Augmentation:
 
     @property
     def all_on_device(self) -> bool:
-        """If so, loaders need no pixels."""
-        return self.on_device and not (self.augmenter and not self.device_stain)
+        """Returns whether the device does everything, in which case loaders need no pixels."""
+        if self.augmenter and not self.device_stain:
+            return False
+        return self.on_device
 
-    def __call__(self, images: list[Image] | None, chances: Chances) -> Made:
-        draws = self._draws(chances) if self.on_device else None
+    def __call__(self, images: list[Image] | None, params: Chances) -> Made:
+        draws = self._draws(params) if self.on_device else None
         if images is None:
             return None, draws
         pixels = np.empty((len(images), self.side, self.side, 3), np.uint8)
         for number, image in enumerate(images):
-            pixels[number] = self._on_host(image, number, chances)
+            pixels[number] = self._on_host(image, number, params)
         return pixels, draws
 
-    def _on_host(self, image: Image, number: int, chances: Chances) -> Image:
+    def _on_host(self, image: Image, number: int, params: Chances) -> Image:
         if self.augmenter and not self.device_stain:
-            stain = StainEstimate.from_row(self._stains[chances.rows[number]])
-            image = self.augmenter(image, chances.stain_sources[number], stain)
+            stain = StainEstimate.from_row(self._stains[params.rows[number]])
+            image = self.augmenter(image, params.stain_generators[number], stain)
         if self.on_device:
             return image
-        if self.scanner and chances.scans is not None:
-            image = self.scanner.apply(image, ScannerDraws(*chances.scans[number].tolist()))
-        return chances.crops[number].apply(image, self.mirror) if chances.crops else image
+        if self.scanner and params.scans is not None:
+            image = self.scanner.apply(image, ScannerDraws(*params.scans[number].tolist()))
+        return params.crops[number].apply(image, self.mirror) if params.crops else image
 
-    def _draws(self, chances: Chances) -> NDArray[np.float32]:
-        columns: list[NDArray[np.floating]] = [np.empty((len(chances.rows), 0))]
+    def _draws(self, params: Chances) -> NDArray[np.float32]:
+        """Packs what the device needs into one row a sample: stain, then scanner, then crop."""
+        columns: list[NDArray[np.floating]] = [np.empty((len(params.rows), 0))]
         if self.device_stain:
-            stains = self._stains[chances.rows]
-            columns.append(self.device_stain.draw(self.augmenter, chances.stain_sources, stains))
-        if chances.scans is not None:
-            columns.append(chances.scans)
-        if chances.crops is not None:
-            columns.append(np.array(chances.crops).reshape(-1, len(Draws._fields)))
+            stains = self._stains[params.rows]
+            columns.append(self.device_stain.draw(self.augmenter, params.stain_generators, stains))
+        if params.scans is not None:
+            columns.append(params.scans)
+        if params.crops is not None:
+            columns.append(np.array(params.crops).reshape(-1, len(Draws._fields)))
         return np.concatenate(columns, 1, dtype=np.float32)
 
 
 class DeviceAugmentation(nn.Module):
-    """What `augmentation` leaves to the device. It never waits for it, so a graph can hold it."""
+    """Applies what `augmentation` leaves to the device. It never waits, so a graph can hold it."""
 
     def __init__(self, augmentation: Augmentation, device: torch.device) -> None:
         super().__init__()
@@ -98,7 +99,7 @@ class DeviceAugmentation(nn.Module):
         self.to(device)
 
     def forward(self, pixels: Tensor, draws: Tensor) -> Tensor:
-        """From N × H × W × 3 bytes to grey levels in the same layout."""
+        """Augments N × H × W × 3 bytes, and returns grey levels in the same layout."""
         if not len(pixels):
             return pixels
         images = pixels.permute(0, 3, 1, 2)

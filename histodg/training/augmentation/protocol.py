@@ -1,4 +1,4 @@
-"""The protocol's augmentation: crop, flip, rotation, brightness, saturation and hue."""
+"""Applies the protocol's augmentation: crop, flip, rotation, brightness, saturation and hue."""
 
 import math
 from typing import NamedTuple
@@ -14,7 +14,7 @@ _LEVELS = np.arange(256, dtype=np.uint8)
 
 
 class Draws(NamedTuple):
-    """One sample's random choices. They are made on the host, wherever they are applied."""
+    """Holds one sample's random choices. They are made on the host, wherever they are applied."""
 
     top: int
     left: int
@@ -36,7 +36,7 @@ class Draws(NamedTuple):
         return cls(*box, flip, degrees, *colour)
 
     def apply(self, image: Image, mirror: bool = False) -> Image:
-        """With `mirror`, the corners that the rotation uncovers reflect the patch."""
+        """Augments a patch. With `mirror`, the corners that the rotation uncovers reflect it."""
         side = len(image)
         crop = image[self.top : self.top + self.height, self.left : self.left + self.width]
         result = cv2.resize(crop, (side, side))
@@ -58,6 +58,7 @@ def augment(image: Image, random: np.random.Generator, smallest_crop: float, rot
 
 
 def _crop_box(side: int, random: np.random.Generator, smallest: float) -> tuple[int, int, int, int]:
+    """Draws a crop's top, left, height and width. After ten that do not fit, it is the patch."""
     for _ in range(10):
         area = random.uniform(smallest, 1) * side * side
         aspect = (4 / 3) ** random.uniform(-1, 1)

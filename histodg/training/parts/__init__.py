@@ -1,1 +1,1 @@
-"""Parts of a method that act around its rule: on its weights, its features or its answers."""
+"""Holds the parts of a method that act around its rule: on weights, features or answers."""

@@ -1,4 +1,4 @@
-"""ComBat (Johnson 2007): each site's shift and scale of each feature, shrunk by empirical Bayes."""
+"""Removes each site's shift and scale of each feature with ComBat (Johnson 2007)."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -10,10 +10,12 @@ from histodg.errors import UserError
 from histodg.runs.features import FeaturePart
 from histodg.runs.record import RunSpec
 
-MOST_ROUNDS = 200
+MAX_ITERATIONS = 200
 
 
 class Correction(NamedTuple):
+    """Scales and shifts one site's features."""
+
     scale: Tensor
     shift: Tensor
 
@@ -24,12 +26,14 @@ class Correction(NamedTuple):
 def site_corrections(
     sites: Mapping[str, Tensor], reference: Sequence[str], strength: float = 1
 ) -> dict[str, Correction]:
-    """What maps each site's (samples, features) to the pooled mean and variance of `reference`.
+    """Returns the map of each site's features to the pooled mean and variance of `reference`.
 
-    Only the training sites are the reference, so that a new site changes nothing in training.
+    Each site's tensor is (samples, features). Only the training sites are the reference, so that a
+    new site changes nothing in training.
     """
-    if few := [site for site, features in sites.items() if len(features) < 2]:
-        raise UserError(f"ComBat needs two samples of each domain, and {few[0]} has fewer.")
+    for site, features in sites.items():
+        if len(features) < 2:
+            raise UserError(f"ComBat needs two samples of each domain, and {site} has fewer.")
     moments = {site: torch.var_mean(features.double(), 0) for site, features in sites.items()}
     total = sum(len(sites[site]) for site in reference)
     centre = torch.stack([len(sites[s]) * moments[s][1] for s in reference]).sum(0) / total
@@ -49,13 +53,18 @@ def site_corrections(
 
 
 def _shrunk(means: Tensor, variances: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Posterior means, under a normal and an inverse-gamma prior fitted across the features."""
+    """Shrinks a site's means and variances by empirical Bayes.
+
+    They become posterior means, under a normal and an inverse-gamma prior fitted across the
+    features.
+    """
     if len(means) < 2 or not variances.var() > 0:
         return means, torch.where(variances > 0, variances, 1)
-    (between, typical_mean), (spread, typical) = torch.var_mean(means), torch.var_mean(variances)
+    between, typical_mean = torch.var_mean(means)
+    spread, typical = torch.var_mean(variances)
     shape, rate = 2 + typical**2 / spread, typical + typical**3 / spread
     offset, factor = means, variances.clamp_min(1e-12)
-    for _ in range(MOST_ROUNDS):
+    for _ in range(MAX_ITERATIONS):
         offset = (count * between * means + factor * typical_mean) / (count * between + factor)
         squares = (count - 1) * variances + count * (means - offset) ** 2
         earlier, factor = factor, (rate + squares / 2) / (count / 2 + shape - 1)
@@ -65,7 +74,7 @@ def _shrunk(means: Tensor, variances: Tensor, count: int) -> tuple[Tensor, Tenso
 
 
 def harmonized(parts: Mapping[FeaturePart, Tensor], spec: RunSpec) -> dict[FeaturePart, Tensor]:
-    """A frozen run's features. An augmented view is corrected as its domain's plain one is."""
+    """Corrects a frozen run's features. An augmented view gets its domain's plain correction."""
     plain = {part.domain: features for part, features in parts.items() if not part.view}
     correct = site_corrections(plain, spec.training_domains, float(spec.hparams["combat_strength"]))
     return {part: correct[part.domain](features) for part, features in parts.items()}

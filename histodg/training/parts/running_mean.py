@@ -8,8 +8,10 @@ from histodg.training.parts.swad import Span, Weights
 
 @dataclass
 class RunningMean:
+    """Keeps the running mean of the weights, which Averaged (ERM++, Teterwak 2023) scores."""
+
     first: int
-    """The first step whose weights count."""
+    """This is the first step whose weights count."""
     span: Span | None = None
 
     def after_step(self, step: int, weights: Weights) -> None:

@@ -1,4 +1,4 @@
-"""SWAD (Cha 2021): the mean of the weights of every step in the valley of the validation loss."""
+"""Averages the weights over steps, either as SWAD does or as a running mean."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,13 +14,14 @@ TOLERANCE = 1.3
 
 @dataclass
 class Span:
-    """The mean weights of the steps `first` to `last`."""
+    """Holds the mean weights of the steps `first` to `last`."""
 
     first: int
     last: int
     mean: Weights
 
     def extend(self, following: "Span") -> None:
+        """Takes the steps that follow this span into its mean."""
         share = (following.last - self.last) / (following.last - self.first + 1)
         for name, tensor in following.mean.items():
             if tensor.is_floating_point():
@@ -32,8 +33,11 @@ class Span:
 
 @dataclass
 class Swad:
-    """The valley starts at the first checkpoint that the next two do not beat. It ends before the
-    first six in a row whose loss is above 1.3 times the mean of those three."""
+    """Averages the weights of every step in the valley of the validation loss (SWAD, Cha 2021).
+
+    The valley starts at the first checkpoint that the next two do not beat. It ends before the
+    first six in a row whose loss is above 1.3 times the mean of those three.
+    """
 
     current: Span | None = None
     undecided: list[tuple[float, Span]] = field(default_factory=list)
@@ -66,7 +70,7 @@ class Swad:
             self.undecided.clear()
 
     def result(self) -> Span:
-        """Where the loss never stopped falling, the steps since the last checkpoint but one."""
+        """Returns the valley or, if the loss never stopped falling, the last checkpoint's steps."""
         if self.threshold is None:
             return self.undecided[-1][1]
         while self.undecided:
@@ -81,7 +85,7 @@ class Swad:
             self.valley.extend(span)
 
     def state_dict(self) -> dict[str, Any]:
-        """At a checkpoint, where there is no current span."""
+        """Returns the state to save at a checkpoint, where there is no current span."""
         return {
             "undecided": [(loss, vars(span)) for loss, span in self.undecided],
             "valley": self.valley and vars(self.valley),

@@ -1,4 +1,4 @@
-"""T3A (Iwasawa 2021): classifying a domain by prototypes of its own most confident samples."""
+"""Classifies a domain by prototypes of its own most confident samples (T3A, Iwasawa 2021)."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,9 +11,10 @@ from histodg.errors import UserError
 
 
 def prototype_logits(features: Tensor, logits: Tensor, rows: Tensor, supports: int) -> Tensor:
-    """Of all of one domain's samples at once, so that their order does not matter.
+    """Returns T3A's logits for all of a domain's samples at once, so their order does not matter.
 
-    `rows` are the head's, one a class. `logits` are what the head made of `features`.
+    `rows` are the head's weights, one row for each class. `logits` are what the head made of
+    `features`.
     """
     entropy = torch.special.entr(logits.softmax(1)).sum(1)
     confident_first = entropy.argsort(stable=True)
@@ -30,7 +31,7 @@ class Prototypes:
     supports: int
 
     def observe(self, predict: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
-        """Each sample's logits, followed by the features that the head was given."""
+        """Returns each sample's logits, followed by the features that the head was given."""
         given: list[Tensor] = []
         with self.head.register_forward_pre_hook(lambda _, arguments: given.append(arguments[0])):
             logits = predict(inputs)
@@ -41,7 +42,7 @@ class Prototypes:
         return torch.cat([logits.float(), given[0].flatten(0, -2).float()], 1)
 
     def logits(self, observed: Tensor) -> Tensor:
-        """From what `observe` gave for a whole domain."""
+        """Returns T3A's logits, from what `observe` returned for a whole domain."""
         assert isinstance(self.head, nn.Linear)
         rows = self.head.weight.detach().to(observed)
         logits, features = observed.split(list(rows.shape), 1)

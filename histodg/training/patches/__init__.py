@@ -1,1 +1,1 @@
-"""Runs whose samples are pixels."""
+"""Supplies the samples of runs that train on pixels."""

@@ -1,4 +1,4 @@
-"""Batches of patches: out of the cache where they are kept, and else decoded by loaders."""
+"""Delivers batches of patches, from the cache where they are kept and otherwise from loaders."""
 
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -20,38 +20,42 @@ from histodg.training.patches.cache import DevicePatches, HostPatches, PatchCach
 ROWS_A_JOB = 64
 """Larger batches are joined from such parts, which bounds the memory that loaders hold."""
 
-Job = TypeVar("Job")
+JobT = TypeVar("JobT")
 Made = tuple[NDArray[np.uint8] | None, NDArray[np.float32] | None]
-"""Pixels, and the draws for whatever augmentation is left to the device."""
-Work = Callable[[Job, Rows, list[Image] | None], Made]
-"""What a loader does with a job, its rows and their patches, unless the device keeps those."""
+"""This holds pixels, and the draws for whatever augmentation is left to the device."""
+Work = Callable[[JobT, Rows, list[Image] | None], Made]
+"""A loader calls this with a job, its rows, and their patches unless the device keeps those."""
 
 
 class Fed(NamedTuple):
+    """Holds a batch's pixels, and the draws for the augmentation that the device still applies."""
+
     pixels: Tensor
     draws: Tensor | None
 
 
 @dataclass(frozen=True)
 class _Loaded:
+    """Holds what a loader sends back for one job."""
+
     pixels: Tensor | None
     draws: NDArray[np.float32] | None
-    """No tensor: a small array crosses a pipe faster than shared memory is handed over."""
+    """These stay an array, which crosses a pipe faster than a tensor's memory is handed over."""
 
     def pin_memory(self) -> "_Loaded":
         return self if self.pixels is None else replace(self, pixels=self.pixels.pin_memory())
 
 
 @dataclass(frozen=True)
-class _Load(Generic[Job]):
-    """Not a closure, as a loader process may unpickle it."""
+class _LoadJob(Generic[JobT]):
+    """Loads one job. It is a class and not a closure, because a loader process may unpickle it."""
 
     reader: Reader
     host: HostPatches | None
-    work: Work[Job] | None
+    work: Work[JobT] | None
 
-    def __call__(self, order: tuple[Job, Rows, Rows]) -> _Loaded:
-        """The job, its rows, and those of them that are to be read."""
+    def __call__(self, order: tuple[JobT, Rows, Rows]) -> _Loaded:
+        """Loads an order, which is a job, its rows, and those of them that must be read."""
         job, rows, asked = order
         pixels, draws = None, None
         if self.host:
@@ -66,7 +70,7 @@ class _Load(Generic[Job]):
 
 
 class PatchFeed:
-    """Of one run or one embedding. Its loader processes last until it is closed."""
+    """Feeds patches to one run or one embedding. Its loader processes last until it is closed."""
 
     def __init__(
         self,
@@ -88,27 +92,30 @@ class PatchFeed:
         self._streams: WeakSet[Generator[Fed, None, None]] = WeakSet()
 
     def stream(
-        self, work: Work[Job] | None, jobs: Sequence[Job], rows_of: Callable[[Job], Rows]
+        self, work: Work[JobT] | None, jobs: Sequence[JobT], rows_of: Callable[[JobT], Rows]
     ) -> Iterator[Fed]:
-        self._streams.add(stream := self._stream(work, jobs, rows_of))
+        """Yields each job's batch in order, while loaders prepare the coming ones."""
+        stream = self._stream(work, jobs, rows_of)
+        self._streams.add(stream)
         return stream
 
-    def one(self, work: Work[Job], job: Job, rows: Rows) -> Fed:
-        """At once, in this process."""
+    def one(self, work: Work[JobT], job: JobT, rows: Rows) -> Fed:
+        """Loads one job's batch at once, in this process."""
         (order,) = self._orders([job], lambda _: rows)
-        return self._fed(*order[1:], _Load(self.reader, self._host, work)(order))
+        return self._batch(*order[1:], _LoadJob(self.reader, self._host, work)(order))
 
     def unaugmented(self, groups: Sequence[Rows]) -> Iterator[Tensor]:
+        """Yields the plain pixels of each group of rows."""
         parts = [np.split(rows, range(ROWS_A_JOB, len(rows), ROWS_A_JOB)) for rows in groups]
         if self._host is None and not any(len(self.kept.absent(rows)) for rows in groups):
-            yield from (self._fed(rows, rows[:0], _Loaded(None, None)).pixels for rows in groups)
+            yield from (self._batch(rows, rows[:0], _Loaded(None, None)).pixels for rows in groups)
             return
         stream = self.stream(None, [rows for own in parts for rows in own], lambda rows: rows)
         for own in parts:
-            yield joined([fed.pixels for fed in islice(stream, len(own))], self.device)
+            yield joined([batch.pixels for batch in islice(stream, len(own))], self.device)
 
     def read_often(self, groups: Sequence[Rows], shards_in_use: int) -> None:
-        """Have a streaming reader keep those of these rows that are not decoded yet."""
+        """Has a streaming reader keep those of these rows that are not decoded yet."""
         # Also those with a slot: beside training's shards they could only be fetched one by one.
         self.reader.keep([*map(self.kept.absent, groups)], shards_in_use)
         self._idle.clear()  # Their copies of the reader do not know of it.
@@ -124,10 +131,10 @@ class PatchFeed:
         return self.kept if isinstance(self.kept, HostPatches) else None
 
     def _stream(
-        self, work: Work[Job] | None, jobs: Sequence[Job], rows_of: Callable[[Job], Rows]
+        self, work: Work[JobT] | None, jobs: Sequence[JobT], rows_of: Callable[[JobT], Rows]
     ) -> Generator[Fed, None, None]:
         loaders = self._idle.pop(work, None) or Loaders(
-            _Load(self.reader, self._host, work), self.reader, self.workers, self.device
+            _LoadJob(self.reader, self._host, work), self.reader, self.workers, self.device
         )
         ordered, awaited = tee(self._orders(jobs, rows_of))
         items = loaders.load(ordered, self._unread(map(rows_of, jobs)))
@@ -137,25 +144,26 @@ class PatchFeed:
                 # Lets go of the shards now, since a caller need not ask beyond its last batch.
                 next(items, None)
                 self._idle[work] = loaders
-            yield self._fed(rows, asked, loaded)
+            yield self._batch(rows, asked, loaded)
 
     def _orders(
-        self, jobs: Sequence[Job], rows_of: Callable[[Job], Rows]
-    ) -> Iterator[tuple[Job, Rows, Rows]]:
-        """Each job with its rows, and with those that a loader is asked for."""
+        self, jobs: Sequence[JobT], rows_of: Callable[[JobT], Rows]
+    ) -> Iterator[tuple[JobT, Rows, Rows]]:
+        """Yields each job with its rows, and with the rows that a loader is asked to read."""
         rows, again = tee(map(rows_of, jobs))
         asked = map(np.unique, self._unread(again)) if self._host is None else again
         return zip(jobs, rows, asked, strict=True)
 
     def _unread(self, coming: Iterable[Rows]) -> Iterator[Rows]:
-        """Of each job's rows, those that are not kept, and will not be after the jobs before it."""
+        """Yields each job's rows that are not cached, and will not be after the jobs before it."""
         on_their_way = np.zeros(len(self.kept.slots), bool)
         for rows in coming:
             unread = self.kept.absent(rows[~on_their_way[rows]])
             on_their_way[unread] = self.kept.slots[unread] >= 0
             yield unread
 
-    def _fed(self, rows: Rows, asked: Rows, loaded: _Loaded) -> Fed:
+    def _batch(self, rows: Rows, asked: Rows, loaded: _Loaded) -> Fed:
+        """Completes what a loader sent with the patches that the device keeps."""
         draws = None if loaded.draws is None else on_device(loaded.draws, self.device)
         if isinstance(self.kept, HostPatches):
             assert loaded.pixels is not None
@@ -164,10 +172,11 @@ class PatchFeed:
         if len(absent) and not np.isin(absent, asked).all():
             # Another feed of the same cache has taken their slots since they were asked for.
             asked = np.unique(absent)
-            loaded = _Load[None](self.reader, None, None)((None, rows, asked))
+            loaded = _LoadJob[None](self.reader, None, None)((None, rows, asked))
         return Fed(self.kept.gather(rows, asked, loaded.pixels), draws)
 
 
 def joined(parts: Sequence[Tensor], device: torch.device, dimension: int = 0) -> Tensor:
+    """Moves the parts to the device, and concatenates them there."""
     moved = [part.to(device, non_blocking=True) for part in parts]
     return torch.cat(moved, dimension) if len(moved) > 1 else moved[0]

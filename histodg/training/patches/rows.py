@@ -1,4 +1,4 @@
-"""A run's pixels: augmented training batches, and unaugmented groups to score."""
+"""Supplies a run's pixels, as augmented training batches and as unaugmented groups to score."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -25,18 +25,21 @@ from histodg.training.patches.feed import Fed, Made, PatchFeed
 from histodg.training.rows import Batch, Encoder, RunRows
 
 FIT_PATCHES_PER_DOMAIN = 256
-SCORED_A_TRAINED = 4
-"""A pass without gradients holds so many samples in less memory than one takes in a step."""
+SCORED_PER_TRAINED = 4
+"""A pass without gradients holds this many samples in less memory than one takes in a step."""
 
 
 @dataclass(frozen=True, eq=False)
 class _StepWork:
-    """One rank's part of each training batch. Not a closure, as a loader may unpickle it."""
+    """Augments one rank's part of each training batch.
+
+    It is a class and not a closure, because a loader process may unpickle it.
+    """
 
     augmentation: Augmentation
     protocol: Protocol
     seeds: list[int]
-    """Of each training domain."""
+    """There is one seed for each training domain."""
     batch_size: int
     mine: range
 
@@ -47,19 +50,22 @@ class _StepWork:
             Draws.make(random, augmentation.side, protocol.smallest_crop, protocol.rotate)
             for random in map(np.random.default_rng, samples)
         ]
-        # Sources of their own, so that the crop and the jitter are those that ERM gets.
-        stain_sources = [
-            np.random.default_rng(np.random.SeedSequence(sample, spawn_key=(0,)))
-            for sample in (samples if augmentation.augmenter else ())
-        ]
+        # Stains have generators of their own, so that the crop and the jitter are those that ERM gets.
+        stain_generators = []
+        if augmentation.augmenter:
+            for sample in samples:
+                stain_seed = np.random.SeedSequence(sample, spawn_key=(0,))
+                stain_generators.append(np.random.default_rng(stain_seed))
         scans = None
         if scanner := augmentation.scanner:
             sources = (np.random.default_rng([seed, step, 3]) for seed in self.seeds)
             scans = np.concatenate([scanner.draw(s, self.batch_size)[self.mine] for s in sources])
-        return augmentation(images, Chances(rows, stain_sources, scans, crops))
+        return augmentation(images, Chances(rows, stain_generators, scans, crops))
 
 
 class PatchRows(RunRows):
+    """Reads the samples of a run that trains its backbone on patches."""
+
     def __init__(
         self,
         spec: RunSpec,
@@ -102,7 +108,7 @@ class PatchRows(RunRows):
         backbone.check_size(self.size)
         self.scored_at_once = min(
             images_at_once(max(self.size, backbone.input_size or 0), self.world.device),
-            SCORED_A_TRAINED * self._work.batch_size * len(self.orders),
+            SCORED_PER_TRAINED * self._work.batch_size * len(self.orders),
         )
         # Compiled code has no second derivatives.
         if machine_use.compile and not ALGORITHMS[resolved.method.rule].second_order:
@@ -139,13 +145,16 @@ class PatchRows(RunRows):
     def _my_rows(self, step: int) -> Rows:
         return self.batch_rows(step)[:, self._work.mine].ravel()
 
-    def _batch(self, step: int, fed: Fed) -> Batch:
+    def _batch(self, step: int, patches: Fed) -> Batch:
         shape = len(self.orders), len(self._work.mine)
-        pixels, *draws = (part.unflatten(0, shape) for part in fed if part is not None)
+        pixels, *draws = (part.unflatten(0, shape) for part in patches if part is not None)
         return pixels, torch.from_numpy(self.labels[self.batch_rows(step)]), *draws
 
 
 def sample_of(feed: PatchFeed, domains: Sequence[Rows]) -> Iterator[Image]:
-    """What an augmenter is fitted to. Shards are shuffled, so first rows are a random sample."""
+    """Yields the patches that an augmenter is fitted to.
+
+    Shards are shuffled, so each domain's first rows are a random sample.
+    """
     for pixels in feed.unaugmented([rows[:FIT_PATCHES_PER_DOMAIN] for rows in domains]):
         yield from pixels.cpu().numpy()
