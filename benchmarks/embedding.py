@@ -23,12 +23,12 @@ from histodg._util.images import decode
 from histodg._util.parallel import available_cores
 from histodg.algorithms.distributed import World
 from histodg.algorithms.precision import features_in
+from histodg.embedding.embedder import Embedder
 from histodg.planning.specs import ResolvedMethod, plan_runs
 from histodg.runs.features import store_of
 from histodg.shards.index import Location, read_index
 from histodg.shards.reader import open_reader
-from histodg.training.frozen.embedding import Embedder
-from histodg.training.frozen.encoder import FrozenEncoder
+from histodg.training.frozen.features import PatchFeatures, batch_size_for
 from histodg.training.machine_use import MachineUse
 from histodg.training.patches.cache import PatchCache
 
@@ -55,9 +55,9 @@ def _seconds(work: Callable[[], object], device: torch.device, clock: Callable[[
 
 
 @torch.no_grad()
-def _bare(encoder: FrozenEncoder, images: torch.Tensor, count: int) -> None:
+def _bare(embedder: Embedder, images: torch.Tensor, count: int) -> None:
     for done in range(0, count, len(images)):
-        features_in(encoder.use.precision, encoder.backbone, images[: count - done])
+        features_in(embedder.precision, embedder.backbone, images[: count - done])
 
 
 def embedding_pass(
@@ -77,17 +77,17 @@ def embedding_pass(
     index = read_index(Location.of(workspace, settings.dataset))
     side, sizes = index.description.info.size, index.patches["domain"].value_counts()
     count = sum(int(sizes[part.domain]) for part in parts)
-    encoder = FrozenEncoder(resolved, device, use, side)
-    pixels = torch.randint(256, (encoder.batch_size, side, side, 3), device=device)
-    images = encoder.backbone.prepare(pixels)
-    _seconds(partial(_bare, encoder, images, len(images)), device, clock)
+    embedder = Embedder.build(resolved.backbone, side, device, use.precision)
+    pixels = torch.randint(256, (batch_size_for(embedder, side), side, side, 3), device=device)
+    images = embedder.backbone.prepare(pixels)
+    _seconds(partial(_bare, embedder, images, len(images)), device, clock)
     whole, bare = [], []
     for _ in range(rounds):
         shutil.rmtree(store_of(workspace), ignore_errors=True)
-        embedder = Embedder(resolved, workspace, settings.stream, device, use, PatchCache(use))
-        embedder.encoder(side)
-        whole.append(_seconds(partial(embedder.features, parts, lambda line: None), device, clock))
-        bare.append(_seconds(partial(_bare, encoder, images, count), device, clock))
+        stored = PatchFeatures(resolved, workspace, settings.stream, device, use, PatchCache(use))
+        stored.embedder(side)
+        whole.append(_seconds(partial(stored.features, parts, lambda line: None), device, clock))
+        bare.append(_seconds(partial(_bare, embedder, images, count), device, clock))
     return Pass(count, median(whole), median(bare))
 
 

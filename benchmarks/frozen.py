@@ -26,6 +26,7 @@ import torch
 
 from histodg.config import Settings, ShardSettings, SimulatorSettings, parse_settings
 from histodg.dataset import Patch
+from histodg.embedding.store import write_features
 from histodg.planning.specs import ResolvedMethod, plan_runs
 from histodg.runs.features import store_of
 from histodg.runs.record import RunSpec
@@ -33,7 +34,6 @@ from histodg.shards.index import Location, read_index
 from histodg.shards.pack import pack_dataset
 from histodg.sources.simulator import Simulator
 from histodg.sweep.request import PRESETS
-from histodg.training.frozen.files import write_features
 from histodg.workspace import Workspace
 from histodg.workspace.scaffold import create_workspace
 

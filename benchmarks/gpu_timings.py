@@ -17,7 +17,7 @@ from histodg.algorithms.capture.whole_step import CapturedStep
 from histodg.config import Settings, TrainSettings
 from histodg.planning.resolved import ResolvedMethod
 from histodg.planning.specs import plan_runs
-from histodg.runs.features import Making
+from histodg.runs.features import EmbeddingStats
 from histodg.runs.record import Timings
 from histodg.training.machine_use import MachineUse
 from histodg.training.runner import Runner
@@ -185,7 +185,7 @@ def _embed(setup: Setup, bench: Bench) -> tuple[int, float]:
     settings = bench.settings("ERM", setup.size.backbone, setup.size.batch, frozen=True)
     spec = plan_runs(settings, bench.workspace)[0]
     features = Runner(settings, bench.workspace, setup.world).embed(spec, lambda line: None)
-    makings = [Making.of(bench.workspace, part) for part in features]
+    makings = [EmbeddingStats.of(bench.workspace, part) for part in features]
     return sum(map(len, features.values())), sum(m.seconds for m in makings if m)
 
 

@@ -15,11 +15,10 @@ from histodg.dataset import Bag
 from histodg.deploy import fit, load_model, predict_slide
 from histodg.deploy.prediction.attention import AttentionMap
 from histodg.deploy.prediction.command import predict
+from histodg.embedding.slides import SlideBags
 from histodg.planning.specs import ResolvedMethod
 from histodg.shards.bags import BagReader
 from histodg.sources.slides import tiles as slide_tiles
-from histodg.training.machine_use import MachineUse
-from histodg.training.slides.bags import SlideBags
 from histodg.workspace.scaffold import create_workspace
 
 pytestmark = pytest.mark.slow
@@ -52,7 +51,7 @@ def test_a_slide_is_embedded_as_it_was_for_training(study):
         load_model(folder / "model"),
         ResolvedMethod.of("Macenko", SETTINGS, workspace),
     )
-    bags = SlideBags(resolved, SETTINGS, workspace, CPU, MachineUse()).stored(model.card.spec)
+    bags = SlideBags(resolved, SETTINGS, workspace, CPU).stored(model.card.spec)
     stored = BagReader(bags.index).read(0)
     scored = predict_slide(model, folder / "slides" / bags.index.patches["origin"][0])
     assert np.array_equal(scored.bag.coords, stored.coords)

@@ -18,7 +18,7 @@ from histodg.shards.index import Location, read_index
 from histodg.shards.reader import Reader, open_reader
 from histodg.stain.augmenters import StainAug
 from histodg.training import evaluation
-from histodg.training.frozen import encoder, views
+from histodg.training.frozen import features as patch_features
 from histodg.training.loop import Trainer
 from histodg.training.machine_use import MachineUse
 from histodg.training.patches import feed as patch_feed
@@ -195,8 +195,8 @@ def test_views_made_on_the_device_in_large_batches_are_the_host_s(
         return runner.embed(plan_runs(settings, packed)[0])
 
     expected = embedded("host")
-    monkeypatch.setattr(encoder, "images_at_once", lambda side, device: 128)
-    monkeypatch.setattr(views, "ROWS_ON_DEVICE", 1)
+    monkeypatch.setattr(patch_features, "images_at_once", lambda side, device: 128)
+    monkeypatch.setattr(patch_features, "ROWS_ON_DEVICE", 1)
     for part, features in embedded("device").items():
         plain = next(f for p, f in expected.items() if p.domain == part.domain and not p.view)
         change = (expected[part] - plain).norm()

@@ -9,6 +9,8 @@ from histodg._util.images import decode, encode
 from histodg.algorithms import ALGORITHMS
 from histodg.algorithms.distributed import World
 from histodg.deploy import fit, load_model
+from histodg.embedding.embedder import frozen_backbone
+from histodg.embedding.store import read_features
 from histodg.errors import UserError
 from histodg.models import Backbone
 from histodg.planning.applicability import inapplicable_reasons
@@ -20,8 +22,6 @@ from histodg.shards.index import Location, read_index
 from histodg.shards.reader import open_reader
 from histodg.sources.simulator import Simulator
 from histodg.sweep.executor import train_runs
-from histodg.training.frozen.encoder import frozen_backbone
-from histodg.training.frozen.files import read_features
 from histodg.training.loop import Trainer
 from histodg.training.runner import Runner
 
@@ -64,7 +64,7 @@ def test_stored_features_are_the_backbone_s_and_views_differ(packed):
     domain = spec.training_domains[0]
     views = [f for part, f in runner.embed(spec).items() if part.domain == domain]
     rows, reader = trainer.data.rows[domain], open_reader(index)
-    backbone = frozen_backbone(runner._resolve("StainAug"))
+    backbone = frozen_backbone(runner._resolve("StainAug").backbone)
     pixels = torch.from_numpy(np.stack([reader.image(row) for row in rows]))
     torch.testing.assert_close(views[0], backbone(backbone.prepare(pixels)))
     assert len(views) == 3 and not torch.allclose(views[1], views[2])

@@ -15,20 +15,19 @@ from generated_slides import GLASS, add_slides, generate_slides, write_slide
 from small import settings_with, use_tiny
 
 from histodg.algorithms.distributed import CPU
+from histodg.embedding import tiles as slide_views
+from histodg.embedding.embedder import frozen_backbone
+from histodg.embedding.slides import SlideBags
+from histodg.embedding.store import are_features_intact
 from histodg.errors import UserError
 from histodg.planning.specs import ResolvedMethod, plan_features, plan_runs
-from histodg.runs.features import Making, export_features, store_of
+from histodg.runs.features import EmbeddingStats, export_features, store_of
 from histodg.shards.bags import BagReader
 from histodg.shards.streaming import open_or_stream
 from histodg.sources.slides import slide as slide_reading
 from histodg.sources.slides import tiles as slide_tiles
 from histodg.stages import experiment
 from histodg.stain.augmenters import RandStainNA
-from histodg.training.frozen.encoder import frozen_backbone
-from histodg.training.machine_use import MachineUse
-from histodg.training.slides import views as slide_views
-from histodg.training.slides.bags import SlideBags
-from histodg.training.stored_features import are_features_intact
 from histodg.workspace.remote import address
 
 pytestmark = pytest.mark.slow
@@ -64,8 +63,7 @@ def plan(workspace, method="ERM", **train):
 def embed(workspace, method="ERM", run=0, **train):
     settings, specs = plan(workspace, method, **train)
     resolved = ResolvedMethod.of(method, settings, workspace)
-    machine_use = MachineUse.of(settings.train, CPU, 1)
-    return SlideBags(resolved, settings, workspace, CPU, machine_use).open(specs[run])
+    return SlideBags(resolved, settings, workspace, CPU).open(specs[run])
 
 
 def by_slide(bags, view=0, reader=None):
@@ -85,7 +83,7 @@ def test_a_bag_holds_the_features_of_the_tissue_tiles(workspace, slides, method,
     )
     assert "tiny has random weights" in capsys.readouterr().err
     assert "tiny has random weights" in bags.warnings[0]
-    backbone = frozen_backbone(resolved)
+    backbone = frozen_backbone(resolved.backbone)
     treat = resolved.normalization.build() if resolved.normalization else np.array
     found = by_slide(bags)
     assert len(found) == 4
@@ -99,7 +97,7 @@ def test_a_bag_holds_the_features_of_the_tissue_tiles(workspace, slides, method,
     (sample,) = webdataset.WebDataset(bags.index.description.shards[0].path, shardshuffle=False)
     assert {"features.npy", "coords.npy", "cls"} <= set(sample)
     part = resolved.feature_parts(plan(workspace, method)[1][0])[0]
-    assert Making.of(workspace, part).precision == "float32"
+    assert EmbeddingStats.of(workspace, part).precision == "float32"
 
 
 def test_a_slide_is_read_once_for_the_views_of_all_runs(workspace, slides, opened):

@@ -12,6 +12,7 @@ import pytest
 from small import REPOSITORY, settings_with, train
 
 from histodg.deploy import load_model
+from histodg.embedding.store import read_features
 from histodg.planning.specs import TRAINING_VERSION, plan_runs
 from histodg.runs.predictions import probabilities_of, read_predictions, score
 from histodg.runs.record import RunRecord
@@ -19,7 +20,6 @@ from histodg.shards.index import Location, read_index
 from histodg.shards.normalization import Normalization
 from histodg.shards.reader import open_reader
 from histodg.shards.variants import normalized_shards
-from histodg.training.frozen.files import read_features
 
 STORED = REPOSITORY / "tests" / "stored" / "format-1"
 

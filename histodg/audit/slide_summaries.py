@@ -16,6 +16,7 @@ from histodg._util.progress import counted, progress
 from histodg.algorithms.distributed import CPU
 from histodg.config import Settings
 from histodg.dataset import Tiling
+from histodg.embedding.slides import SlideBags
 from histodg.errors import UserError
 from histodg.planning.resolved import ResolvedMethod
 from histodg.planning.specs import runs_of
@@ -25,8 +26,6 @@ from histodg.shards.slides import SlideFile, slide_files
 from histodg.sources.entry import bullets
 from histodg.sources.images import Unreadable
 from histodg.sources.workers import in_chunks
-from histodg.training.machine_use import MachineUse
-from histodg.training.slides.bags import SlideBags
 from histodg.workspace import Workspace
 
 MOST_MAPPED = 2000
@@ -61,7 +60,7 @@ def _of_embedded(workspace: Workspace, index: Index, settings: Settings) -> Summ
     with suppress(UserError):
         erm = ResolvedMethod.of("ERM", plain, workspace)
         spec = next(runs_of(erm, index.description, plain, [domains[:1]]))
-        bags = SlideBags(erm, plain, workspace, CPU, MachineUse()).stored(spec)
+        bags = SlideBags(erm, plain, workspace, CPU).stored(spec)
         if bags and bags.rows[0].min() >= 0:
             backbone = shortened(plain.train.backbone)
             return _of_bags(bags.index, bags.rows[0].tolist(), f"{backbone} features")
@@ -124,9 +123,9 @@ def _of_overviews(workspace: Workspace, index: Index) -> Summaries:
 def _look(tiling: Tiling, file: SlideFile) -> tuple[int, NDArray[np.floating]] | str:
     """Estimate a slide's tiles and the deciles of its tissue's colours, or say why it has none."""
     from histodg.sources.slides import slide as slides
-    from histodg.sources.slides.cutting import is_tissue
     from histodg.sources.slides.first_look import grid_size
     from histodg.sources.slides.regions import tile_side
+    from histodg.sources.slides.tiles import is_tissue
 
     try:
         slide = slides.describe_slide(file.path)

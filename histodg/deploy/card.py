@@ -19,6 +19,7 @@ from histodg.config import Metric
 from histodg.dataset import encoder_name, same_scale
 from histodg.deploy.familiarity import Limit
 from histodg.deploy.local.calibration_record import Calibration
+from histodg.embedding.embedder import Precision
 from histodg.errors import UserError
 from histodg.planning.methods import Method
 from histodg.runs.measures import MEASURES, mean_defined
@@ -110,6 +111,8 @@ class ModelCard(Member, Stored):
     mean: list[float]
     std: list[float]
     input_size: int | None
+    precision: Precision = "float32"
+    """The backbone computed in it during training, and does so in prediction."""
     jpeg_quality: int | None
     icc: bool = False
     """Whether slides were read through their colour profiles."""

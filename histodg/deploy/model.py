@@ -26,6 +26,7 @@ from histodg.deploy.card import CARD_KEY, FORMAT, is_model, read_card, require_s
 from histodg.deploy.card import ModelCard as ModelCard
 from histodg.deploy.familiarity import Descriptions, Distances, Judgement, ShiftDetector, appearance
 from histodg.deploy.networks import Classifier
+from histodg.embedding.embedder import BATCH_SIZE, nearest_precision
 from histodg.errors import UserError
 from histodg.migrations.models import upgrade_tensors
 from histodg.models import BACKBONES
@@ -47,7 +48,6 @@ if TYPE_CHECKING:
 
 REFERENCE_KEY = "stain_reference_png"
 DETECTOR_PREFIX = "training-data.shape."
-BATCH_SIZE = 64
 MEMORY_ADVICE = (
     "Free the GPU of other work, or hide it with CUDA_VISIBLE_DEVICES= to use the host's memory."
 )
@@ -88,9 +88,11 @@ class Model:
         self.workspace: Workspace | None = None
         """The workspace that it was fitted or loaded in, which may know its training cases."""
         self.device = usable_device()
+        self.precision = nearest_precision(card.precision, self.device)
+        """The backbone computes in it. It is the card's, unless the device lacks that."""
         weights = dict(weights)
         self.detector = ShiftDetector(_take(weights, DETECTOR_PREFIX))
-        self.classifier = Classifier(card, weights).to(self.device)
+        self.classifier = Classifier(card, weights, self.precision).to(self.device)
         self.normalizer: Normalizer | None = None
         if card.method.normalizer and reference is not None:
             treatment = STAINS[card.method.normalizer]
@@ -136,14 +138,15 @@ class Model:
     @torch.no_grad()
     def embed(self, images: Iterable[Image], advance: Advance = lambda count: None) -> Floats:
         """Returns the features of a slide's tiles, which are its bag."""
-        if not (self.card.bags and self.card.bags.holds_encoder):
+        embedder = self.classifier.embedder
+        if not (self.card.bags and embedder):
             raise UserError(
                 "The model holds no encoder for slides. Give it feature files from the encoder "
                 "that made its training data."
             )
-        backbone, rows = self.classifier.backbone, [np.zeros((0, self.card.bags.width), "f4")]
+        rows = [np.zeros((0, self.card.bags.width), "f4")]
         for pixels in self.batches(images):
-            rows.append(backbone(backbone.prepare(pixels)).float().cpu().numpy())
+            rows.append(embedder(pixels).cpu().numpy())
             advance(len(pixels))
         return np.concatenate(rows)
 
@@ -283,7 +286,7 @@ class Model:
         features: list[Tensor] = []
         with self.classifier.backbone.register_forward_hook(lambda *io: features.append(io[2])):
             logits = self.classifier(pixels)
-        return logits.cpu().numpy(), features[0]
+        return logits.cpu().numpy(), features[0].float()
 
     def batches(self, images: Iterable[Image]) -> Iterator[Tensor]:
         """Yields batches of the images on the device, sized and normalized as in training."""

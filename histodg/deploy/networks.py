@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from histodg.algorithms import ALGORITHMS, Algorithm
 from histodg.deploy.card import ModelCard
+from histodg.embedding.embedder import Embedder
 from histodg.errors import UserError
 from histodg.models import Backbone, empty_backbone
 from histodg.models.adapter import Adapter
@@ -26,13 +27,20 @@ def member_prefix(number: int) -> str:
 class Classifier(nn.Module):
     """Maps N × size × size × 3 bytes to logits, through the ensemble and the temperature."""
 
-    def __init__(self, card: ModelCard, weights: Mapping[str, Tensor]) -> None:
+    def __init__(
+        self, card: ModelCard, weights: Mapping[str, Tensor], precision: torch.dtype = torch.float32
+    ) -> None:
+        """The backbone computes in `precision`, and all else in float32."""
         super().__init__()
         is_frozen = card.takes_pixels and (card.bags is not None or card.spec.protocol.frozen)
         self.frozen = _empty_backbone(card) if is_frozen else None
         self.members: Sequence[Algorithm] = nn.ModuleList(  # type: ignore[assignment]
             _empty_member(card, member.spec, self.frozen) for member in card.members
         )
+        self.embedder = None if self.frozen is None else Embedder(self.frozen, precision)
+        if card.takes_pixels and not is_frozen:
+            for member in self.members:
+                member.precision = precision
         self.temperature = card.calibration.temperature if card.calibration else 1.0
         left = dict(weights)
         try:
@@ -55,9 +63,7 @@ class Classifier(nn.Module):
         return backbone
 
     def forward(self, pixels: Tensor) -> Tensor:
-        inputs = self.backbone.prepare(pixels)
-        if self.frozen is not None:
-            inputs = self.frozen(inputs)
+        inputs = self.embedder.forward(pixels) if self.embedder else self.backbone.prepare(pixels)
         return self._joined([member(inputs) for member in self.members])
 
     def of_bag(self, bag: Tensor) -> tuple[Tensor, Tensor | None]:

@@ -93,7 +93,7 @@ def _by_encoder(
             yield survey.diagnose_slides(index, per_class, means, name + on)
     elif backbones:
         for name in backbones:
-            describe = features.pretrained(name, workspace.main, settings.train.ssl_weights)
+            describe = features.pretrained(name, workspace.main, settings.train, info.size)
             yield survey.diagnose(index, per_class, describe, name + on)
     else:
         yield survey.diagnose(index, per_class, None, survey.HAND_MADE + on)

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from histodg._util.images import Image
+from histodg.config import TrainSettings
 from histodg.stain.augmenters import HED_VECTORS
 from histodg.stain.estimate import concentrations, optical_density
 
@@ -60,20 +61,18 @@ def require_backbone(name: str, root: Path, ssl_weights: str | None) -> None:
     resolve_backbone(name, root, ssl_weights).check()
 
 
-def pretrained(name: str, root: Path, ssl_weights: str | None) -> Describe:
+def pretrained(name: str, root: Path, train: TrainSettings, side: int) -> Describe:
+    """Describe patches of `side` px by a backbone's features, in the precision of a frozen run."""
     import torch
 
     from histodg._util.gpus import usable_device
+    from histodg.embedding.embedder import Embedder, choose_precision
     from histodg.models import resolve_backbone
 
-    source = resolve_backbone(name, root, ssl_weights)
-    device = usable_device()
-    torch.manual_seed(0)
-    backbone = source.build().to(device)
+    source, device = resolve_backbone(name, root, train.ssl_weights), usable_device()
+    embedder = Embedder.build(source, side, device, choose_precision(train.precision, device))
 
     def describe(images: Sequence[Image]) -> Matrix:
-        with torch.no_grad():
-            pixels = torch.from_numpy(np.stack(images)).to(device)
-            return np.asarray(backbone(backbone.prepare(pixels)).cpu(), np.float64)
+        return np.asarray(embedder(torch.from_numpy(np.stack(images))).cpu(), np.float64)
 
     return describe

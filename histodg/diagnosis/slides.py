@@ -45,11 +45,9 @@ def stored_means(workspace: Workspace, settings: Settings, index: Index) -> Slid
 def embedded_means(workspace: Workspace, settings: Settings, backbone: str) -> SlideMeans:
     """Embed the slides as a run of ERM on this backbone does, so a later sweep finds the bags."""
     from histodg._util.gpus import usable_device
-    from histodg._util.parallel import available_cores
+    from histodg.embedding.slides import SlideBags
     from histodg.planning.resolved import ResolvedMethod
     from histodg.planning.specs import plan_runs
-    from histodg.training.machine_use import MachineUse
-    from histodg.training.slides.bags import SlideBags
 
     # Every domain is described, whatever role the study gives it.
     changes = {"algorithms": ["ERM"], "domains": {}, "sweep.leave_one_domain_out": False}
@@ -57,7 +55,6 @@ def embedded_means(workspace: Workspace, settings: Settings, backbone: str) -> S
     spec = plan_runs(plain, workspace)[0]
     device = usable_device()
     resolved = ResolvedMethod.of("ERM", plain, workspace)
-    use = MachineUse.of(plain.train, device, available_cores())
-    bags = SlideBags(resolved, plain, workspace, device, use).open(spec)
+    bags = SlideBags(resolved, plain, workspace, device).open(spec)
     reader = BagReader(bags.index, open_or_stream(bags.index, workspace, settings.stream))
     return SlideMeans(reader, bags.rows[0], bags.warnings)

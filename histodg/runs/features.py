@@ -5,7 +5,7 @@ For slides that file is an index, and each slide's bag is a shard of its own.
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -92,19 +92,31 @@ class BagIndex(Stored):
     """In the order of the domain's slides in the dataset's index."""
 
 
-class Making(Stored):
-    """How a file was embedded here. Kept beside it, as the file is the same in every clone."""
+class EmbeddingStats(Stored):
+    """The time and the precision with which a file was embedded on this machine.
+
+    They are kept beside the file, which is the same in every clone.
+    """
 
     format: int = 1
     seconds: float
     precision: str
 
     @classmethod
-    def of(cls, workspace: Workspace, part: FeaturePart) -> "Making | None":
+    def of(cls, workspace: Workspace, part: FeaturePart) -> "EmbeddingStats | None":
         try:
             return cls.read(cls.path(workspace, part))
         except (FileNotFoundError, DamagedFile):
             return None
+
+    @classmethod
+    def total(cls, each: Sequence["EmbeddingStats | None"]) -> "EmbeddingStats | None":
+        """Adds up several files' statistics. Returns None if any are unknown."""
+        known = [stats for stats in each if stats]
+        if len(known) < len(each):
+            return None
+        precision = " and ".join(sorted({stats.precision for stats in known}))
+        return cls(seconds=sum(stats.seconds for stats in known), precision=precision)
 
     @staticmethod
     def path(workspace: Workspace, part: FeaturePart) -> Path:

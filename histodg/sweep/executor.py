@@ -13,6 +13,7 @@ from histodg._util.processes import under_torchrun
 from histodg._util.progress import counted, duration, say, say_once
 from histodg.algorithms.distributed import join_world
 from histodg.config import Settings
+from histodg.embedding.store import are_features_intact
 from histodg.errors import UserError
 from histodg.planning.specs import ResolvedMethod, plan_features, plan_runs
 from histodg.planning.twins import reuse_twins
@@ -28,7 +29,6 @@ from histodg.sweep.ledger import Ledger
 from histodg.sweep.supervisor import WAITING_FOR_GPUS, Supervisor
 from histodg.sweep.work_list import Event, Experiment, Job, WorkList
 from histodg.sweep.worker import Worker
-from histodg.training.stored_features import are_features_intact
 from histodg.workspace import Workspace
 
 ROUTINE_PROGRESS = ("Embedded ", "[")

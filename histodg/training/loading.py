@@ -1,31 +1,33 @@
-"""Running loading jobs ahead of their use, in worker processes and with shards on their way."""
+"""Loads batches ahead of their use, in worker processes, while streamed shards are fetched."""
 
 import atexit
+import pickle
 import sys
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
+from multiprocessing.reduction import ForkingPickler
 from typing import Any, Generic, TypeVar
 
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from histodg.errors import UserError
 from histodg.shards.reader import Reader, Rows
 
 JOBS_AHEAD = 16
-"""How far a streaming reader fetches beyond the batches that loaders work on."""
+"""A streaming reader fetches so many batches beyond those that loaders work on."""
 
 Job = TypeVar("Job")
 Item = TypeVar("Item")
 
 
 class Loaders(Generic[Job, Item]):
-    """Processes that start with the first jobs, and wait for more for as long as this is kept."""
+    """Runs jobs in processes that start on first use, and live as long as this object."""
 
     def __init__(
         self, load: Callable[[Job], Item], reader: Reader, workers: int, device: torch.device
     ) -> None:
-        self._reader, self._jobs = reader, _Jobs()
+        self._reader, self._jobs = reader, _JobSampler()
         self._loader = DataLoader(
             _Items(load),
             batch_size=None,
@@ -39,7 +41,7 @@ class Loaders(Generic[Job, Item]):
         )
 
     def load(self, jobs: Iterable[Job], rows: Iterable[Rows]) -> Generator[Item, None, None]:
-        """Each job's item, in order, and pinned for a GPU. `rows` are those that each job reads."""
+        """Yields each job's item in order, pinned for a GPU. Each job reads its `rows`."""
         self._jobs.coming = iter(jobs)
         ahead = 2 * self._loader.num_workers + JOBS_AHEAD
         with closing(self._reader.schedule(rows, ahead)) as readable:
@@ -62,12 +64,12 @@ def load_ahead(
     workers: int,
     device: torch.device,
 ) -> Iterator[Item]:
-    """Each job's item, from processes that end with the last."""
+    """Yields each job's item, from processes that end after the last."""
     return Loaders(load, reader, min(workers, len(jobs)), device).load(jobs, map(rows_of, jobs))
 
 
-class _Jobs:
-    """A DataLoader's sampler cannot be replaced, so this one is refilled."""
+class _JobSampler:
+    """This sampler is refilled, because a DataLoader's sampler cannot be replaced."""
 
     coming: Iterator[Any] = iter(())
 
@@ -78,13 +80,36 @@ class _Jobs:
         self.coming = iter(())
 
 
-class _Items(Dataset[Item | UserError], Generic[Job, Item]):
+class _Items(Dataset[object], Generic[Job, Item]):
+    """Runs one job. A `UserError` is returned, as raising it would add a traceback to its text."""
+
     def __init__(self, load: Callable[[Job], Item]) -> None:
         self.load = load
 
-    def __getitem__(self, job: Job) -> Item | UserError:
+    def __getitem__(self, job: Job) -> object:
         try:
-            return self.load(job)
+            item = self.load(job)
+            return item if get_worker_info() is None else _InSharedMemory(item)
         except UserError as error:
-            # Raised in a worker, it would arrive with a traceback in its message.
             return error
+
+
+class _InSharedMemory:
+    """Moves an item's tensors to shared memory at once, and unpickles as the item itself.
+
+    Otherwise a background thread of the worker's queue moves them. If shared memory is full, that
+    thread drops the item, and the training process waits for it for ever.
+    """
+
+    def __init__(self, item: object) -> None:
+        try:
+            self._pickled = bytes(ForkingPickler.dumps(item))
+        except RuntimeError as error:
+            raise UserError(
+                f"A loader process cannot put a batch into shared memory: {error}. If /dev/shm is "
+                "full, enlarge it (for a container, with --shm-size=8g), or lower "
+                "train.loader_workers. With 0, no shared memory is used."
+            ) from None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (self._pickled,)

@@ -1,13 +1,13 @@
-"""How a run uses its machine. None of it is part of a run's key."""
+"""Decides how a run uses its machine. None of that is part of a run's key."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 import torch
 
 from histodg.config import TrainSettings
+from histodg.embedding.embedder import choose_precision, explaining_compiler_failures
 from histodg.errors import UserError
 
 MOST_LOADER_WORKERS = 12
@@ -17,8 +17,10 @@ MOST_IMAGES_AT_ONCE = 1024
 
 @dataclass(frozen=True)
 class MachineUse:
+    """The settings of `train` that concern speed and memory, resolved for one device."""
+
     precision: torch.dtype = torch.float32
-    """Of the backbone. Weights, heads, penalties and statistics stay in float32."""
+    """The backbone computes in it. Weights, heads, penalties and statistics stay in float32."""
     compile: bool = False
     augment_on_device: bool = False
     loader_workers: int = 0
@@ -30,12 +32,12 @@ class MachineUse:
 
     @classmethod
     def of(cls, train: TrainSettings, device: torch.device, cores: int) -> "MachineUse":
-        """`cores` is the share of the machine of all the run's ranks together."""
+        """Resolves the settings for a run whose ranks have so many `cores` between them."""
         on_gpu = device.type == "cuda"
         # On a CPU, loading would only take cores from the network.
         workers = max(1, min(MOST_LOADER_WORKERS, cores // train.processes - 1)) if on_gpu else 0
         return cls(
-            _precision(train.precision, device),
+            choose_precision(train.precision, device),
             train.compile,
             on_gpu if train.augment_on == "auto" else train.augment_on == "device",
             workers if train.loader_workers is None else train.loader_workers,
@@ -46,27 +48,13 @@ class MachineUse:
             train.runs_per_gpu if train.processes == 1 else 1,
         )
 
-    @contextmanager
-    def explaining_the_compiler(self) -> Iterator[None]:
-        if not self.compile:
-            yield
-            return
-        # Only here, since the compiler takes about as long to load as the rest of torch.
-        from torch._dynamo import config
-        from torch._dynamo.exc import BackendCompilerFailed
-
-        try:
-            with config.patch(suppress_errors=False):  # which importing TIAToolbox turns on
-                yield
-        except BackendCompilerFailed as error:
-            raise UserError(
-                f"torch.compile failed: {str(error).strip().splitlines()[0]} "
-                "Install a C++ compiler, or set train.compile to false."
-            ) from None
+    def explaining_the_compiler(self) -> AbstractContextManager[None]:
+        """Turns a failure of `torch.compile`, if that is used, into advice."""
+        return explaining_compiler_failures() if self.compile else nullcontext()
 
 
 def images_at_once(side: int, device: torch.device) -> int:
-    """For a pass without gradients. A CPU gains nothing from many, and asks for none."""
+    """Returns the best batch size for a pass without gradients, or 0 on a CPU, which has none."""
     return min(MOST_IMAGES_AT_ONCE, PIXELS_AT_ONCE // side**2) if device.type == "cuda" else 0
 
 
@@ -75,18 +63,3 @@ def _save_seconds() -> int:
     if not text.isdecimal():
         raise UserError(f"HISTODG_SAVE_SECONDS must be a whole number of seconds, not {text!r}.")
     return int(text)
-
-
-def _precision(name: str, device: torch.device) -> torch.dtype:
-    if device.type == "cuda":
-        generation = torch.cuda.get_device_capability(device)[0]
-        # Tensor cores came with generation 7 (V100), and bfloat16 with 8 (A100).
-        best = "bfloat16" if generation >= 8 else "float16" if generation == 7 else "float32"
-        if name == "bfloat16" != best:
-            raise UserError(
-                f"{torch.cuda.get_device_name(device)} has no bfloat16. Use train.precision auto."
-            )
-    else:
-        best = "float32"
-    precision: torch.dtype = getattr(torch, best if name == "auto" else name)
-    return precision

@@ -17,12 +17,13 @@ from histodg._util.parallel import available_cores
 from histodg._util.progress import Tell, say
 from histodg.algorithms.distributed import World
 from histodg.config import Metric, Settings
+from histodg.embedding.store import parts_of_other_runs
 from histodg.errors import UserError
 from histodg.planning.components import components_of
 from histodg.planning.recorded_settings import settings_of_run
 from histodg.planning.specs import ResolvedMethod
 from histodg.planning.twins import announce
-from histodg.runs.features import FeaturePart, Making
+from histodg.runs.features import EmbeddingStats, FeaturePart
 from histodg.runs.measures import MEASURES
 from histodg.runs.predictions import write_predictions
 from histodg.runs.record import Environment, RunRecord, RunSpec
@@ -31,7 +32,7 @@ from histodg.shards.index import Index, Location, read_index
 from histodg.shards.streaming import open_or_stream
 from histodg.training.bags.cache import BagCache
 from histodg.training.bags.rows import BagRows
-from histodg.training.frozen.embedding import Embedder, parts_of_other_runs
+from histodg.training.frozen.features import PatchFeatures
 from histodg.training.frozen.rows import FeatureRows
 from histodg.training.loop import Outcome, Trainer
 from histodg.training.machine_use import MachineUse
@@ -42,7 +43,7 @@ from histodg.training.rows import RunRows
 from histodg.workspace import Workspace
 
 if TYPE_CHECKING:
-    from histodg.training.slides.bags import EmbeddedBags, SlideBags
+    from histodg.embedding.slides import EmbeddedBags, SlideBags
 
 RECORDED_PACKAGES = ("histodg", "torch", "timm", "numpy", "opencv-python")
 
@@ -65,7 +66,7 @@ class Runner:
         """`cores` is this runner's share of the machine, for all its ranks together."""
         self.settings, self.workspace, self.world = settings, workspace, world
         self.machine_use = MachineUse.of(settings.train, world.device, cores or available_cores())
-        self._embedder: Embedder | None = None
+        self._features: PatchFeatures | None = None
         self._methods: dict[str, ResolvedMethod] = {}
         self._index: Index | None = None
         self._slides: SlideBags | None = None
@@ -123,11 +124,11 @@ class Runner:
         if spec.data.kind != "patches":
             return {}
         resolved = self._resolve(spec.method)
-        if self._embedder is None or self._embedder.resolved is not resolved:
+        if self._features is None or self._features.resolved is not resolved:
             machine = self.world.device, self.machine_use, self.patches
-            self._embedder = Embedder(resolved, self.workspace, self.settings.stream, *machine)
+            self._features = PatchFeatures(resolved, self.workspace, self.settings.stream, *machine)
         later = parts_of_other_runs(resolved, self.settings, spec)
-        return self._embedder.features(resolved.feature_parts(spec), tell, later)
+        return self._features.features(resolved.feature_parts(spec), tell, later)
 
     def _bag_rows(self, spec: RunSpec, index: Index) -> BagRows:
         workers = self.machine_use.loader_workers
@@ -139,12 +140,16 @@ class Runner:
         return data
 
     def _embed_slides(self, spec: RunSpec, tell: Tell) -> "EmbeddedBags":
-        from histodg.training.slides.bags import SlideBags  # slow: it brings the slide readers
+        from histodg.embedding.slides import SlideBags  # slow: it brings the slide readers
 
         resolved = self._resolve(spec.method)
         if self._slides is None or self._slides.resolved is not resolved:
             self._slides = SlideBags(
-                resolved, self.settings, self.workspace, self.world.device, self.machine_use
+                resolved,
+                self.settings,
+                self.workspace,
+                self.world.device,
+                self.machine_use.loader_workers,
             )
         return self._slides.open(spec, tell)
 
@@ -211,11 +216,11 @@ class Runner:
     def _how_embedded(self, spec: RunSpec) -> tuple[str, float | None]:
         """Return the precision of a frozen run's features, and the seconds that they took."""
         parts = self._resolve(spec.method).feature_parts(spec)
-        makings = [making for part in parts if (making := Making.of(self.workspace, part))]
-        if len(makings) < len(parts):
-            return "unknown" if spec.protocol.precision == "auto" else spec.protocol.precision, None
-        precisions = " and ".join(sorted({making.precision for making in makings}))
-        return precisions, sum(making.seconds for making in makings)
+        if stats := EmbeddingStats.total(
+            [EmbeddingStats.of(self.workspace, part) for part in parts]
+        ):
+            return stats.precision, stats.seconds
+        return "unknown" if spec.protocol.precision == "auto" else spec.protocol.precision, None
 
     def _environment(self, precision: str) -> Environment:
         try:

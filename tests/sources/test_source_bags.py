@@ -14,6 +14,7 @@ from histodg import Study
 from histodg.algorithms.distributed import CPU
 from histodg.audit import report
 from histodg.config import ShardSettings, load_settings
+from histodg.embedding.slides import SlideBags
 from histodg.errors import UserError
 from histodg.planning.specs import ResolvedMethod, plan_runs
 from histodg.shards import variants
@@ -22,8 +23,6 @@ from histodg.shards.index import Location, read_index
 from histodg.shards.loader import web_dataset
 from histodg.shards.normalization import Normalization
 from histodg.shards.slides import slide_files
-from histodg.training.machine_use import MachineUse
-from histodg.training.slides.bags import SlideBags
 
 SLIDES = [
     (f"TCGA-{site}-000{n // 2}-01Z-00-DX{n % 2}.9B7F-{n}", f"TCGA-{site}", label)
@@ -238,7 +237,7 @@ def test_inspect_maps_the_features_of_slides_that_are_embedded(workspace, slides
     assert "the colours of its tissue" in inspected("d", monkeypatch)
     settings = load_settings(workspace.params).model_copy(update={"dataset": "d"})
     erm = ResolvedMethod.of("ERM", settings, workspace)
-    SlideBags(erm, settings, workspace, CPU, MachineUse()).open(plan_runs(settings, workspace)[0])
+    SlideBags(erm, settings, workspace, CPU).open(plan_runs(settings, workspace)[0])
     text = " ".join(inspected("d", monkeypatch).split())
     assert "the mean of its tiny features" in text and "Tiles a slide: " in text
     assert "a 8 8 8 16 b 8 8 8 16" in text

@@ -1,14 +1,11 @@
 """Training one method for use, on every domain that may train."""
 
-from typing import Any
+from typing import Any, get_args
 
-import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
 from histodg._util.progress import say
-from histodg.algorithms.distributed import CPU
-from histodg.algorithms.randomness import seeded
 from histodg.config import Metric, Settings, describe_defaults, load_settings
 from histodg.dataset import DatasetInfo
 from histodg.deploy.card import BagInput, Member, ModelCard
@@ -16,8 +13,9 @@ from histodg.deploy.fitting.compared_runs import held_out_scores, unlike_the_run
 from histodg.deploy.fitting.training_data import learn_checks
 from histodg.deploy.model import Model
 from histodg.deploy.networks import FROZEN_PREFIX, member_prefix
+from histodg.embedding.embedder import Precision, frozen_backbone, has_random_weights
 from histodg.errors import UserError
-from histodg.models import BACKBONES, Backbone, whole_weights
+from histodg.models import Backbone, whole_weights
 from histodg.planning.checks import check_selectable
 from histodg.planning.datasets import registered_source
 from histodg.planning.robust import describe_recipe
@@ -30,7 +28,6 @@ from histodg.runs.store import StoredRun
 from histodg.shards.index import Location, read_description
 from histodg.stain.normalizers import read_reference
 from histodg.sweep.executor import train_runs
-from histodg.training.frozen.encoder import frozen_backbone
 from histodg.workspace import Workspace
 from histodg.workspace.catalog import require_dataset
 from histodg.workspace.template import require_upgraded
@@ -66,10 +63,11 @@ def fit(method: str, settings: Settings | None = None, workspace: Workspace | No
         Member(spec=record.spec, step=best.step, validation=best.validation)
         for record, best in chosen
     )
-    backbone = None if resolved.kind == "bags" else frozen_backbone(resolved)
+    backbone = None if resolved.kind == "bags" else frozen_backbone(resolved.backbone)
     card = ModelCard(
         **dict(first),
         **_input(description.info, resolved, backbone, settings, workspace),
+        precision=_precision(chosen[0][0]),
         method=resolved.method,
         metric=settings.report.main_metric,
         ensemble=settings.report.ensemble if others else None,
@@ -203,22 +201,22 @@ def _input(
         "bags": bags,
         "backbone": name,
         "blueprint": backbone.blueprint if backbone else None,
-        "untrained": bool(backbone and _is_untrained(backbone, resolved, info.size)),
+        "untrained": bool(
+            backbone and has_random_weights(name, resolved.backbone, backbone, info.size)
+        ),
         "mean": backbone.mean.flatten().tolist() if backbone else [],
         "std": backbone.std.flatten().tolist() if backbone else [],
         "input_size": backbone.input_size if backbone else None,
     }
 
 
-@torch.no_grad()
-def _is_untrained(backbone: Backbone, resolved: ResolvedMethod, size: int) -> bool:
-    """Tells whether the features depend on the seed, as only a registered backbone's can."""
-    if (resolved.method.backbone or resolved.train.backbone) not in BACKBONES:
-        return False
-    with seeded(1, CPU):
-        other, pixels = resolved.backbone.build(), torch.randint(256, (1, size, size, 3))
-    ours, theirs = (network(network.prepare(pixels)) for network in (backbone, other))
-    return bool((ours - theirs).norm() > 0.01 * ours.norm())
+def _precision(record: RunRecord) -> Precision:
+    """Returns the precision of the features that trained a run, or float32 if it had no one.
+
+    Features that were pulled do not say theirs, and those of two machines may differ in it.
+    """
+    known: tuple[Precision, ...] = get_args(Precision)
+    return next((name for name in known if name == record.environment.precision), "float32")
 
 
 def _best(

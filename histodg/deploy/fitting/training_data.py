@@ -10,12 +10,14 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from histodg._util.parallel import available_cores
 from histodg._util.progress import progress, say
 from histodg.config import Settings
 from histodg.deploy.familiarity import Descriptions, DomainSample, ShiftDetector, appearance
 from histodg.deploy.model import Model, describe_bag
 from histodg.deploy.overlap import as_they_arrive, record_training
+from histodg.embedding.embedder import precision_name
+from histodg.embedding.slides import SlideBags
+from histodg.embedding.store import read_features
 from histodg.errors import UserError
 from histodg.planning.specs import ResolvedMethod
 from histodg.runs.features import find_features
@@ -24,9 +26,6 @@ from histodg.shards.bags import BagReader
 from histodg.shards.index import Index, Location, read_index
 from histodg.shards.reader import Reader, Rows
 from histodg.shards.streaming import open_or_stream
-from histodg.training.frozen.files import read_features
-from histodg.training.machine_use import MachineUse
-from histodg.training.slides.bags import SlideBags
 from histodg.training.splits import split_of
 from histodg.workspace import Workspace
 
@@ -46,8 +45,7 @@ def learn_checks(
     index = read_index(Location.of(workspace, spec.dataset))
     try:
         if resolved.kind == "slides":
-            use = MachineUse.of(settings.train, model.device, available_cores())
-            bags = SlideBags(resolved, settings, workspace, model.device, use).open(spec)
+            bags = SlideBags(resolved, settings, workspace, model.device).open(spec)
             plain = bags.index.patches.iloc[bags.rows[0][bags.rows[0] >= 0]]
             index = replace(bags.index, patches=plain.reset_index(drop=True))
         stored = open_or_stream(index, workspace, settings.stream)
@@ -58,13 +56,13 @@ def learn_checks(
         )
         return
     with closing(stored):
-        features = _stored_features(record, resolved, index, workspace)
+        features = _stored_features(model, record, resolved, index, workspace)
         _fit_detector(model, spec, index, stored, features)
         record_training(model.card, index, stored, workspace)
 
 
 def _stored_features(
-    record: RunRecord, resolved: ResolvedMethod, index: Index, workspace: Workspace
+    model: Model, record: RunRecord, resolved: ResolvedMethod, index: Index, workspace: Workspace
 ) -> Callable[[int], Tensor] | None:
     """Looks up the features that a frozen run read for a row, so that no patch is embedded twice.
 
@@ -73,7 +71,7 @@ def _stored_features(
     spec = record.spec
     if resolved.kind != "patches" or not spec.protocol.frozen:
         return None
-    if record.environment.precision != "float32":  # which the model computes in
+    if record.environment.precision != precision_name(model.precision):
         return None
     by_domain = {}
     for part in resolved.feature_parts(spec):

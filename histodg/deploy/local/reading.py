@@ -145,7 +145,8 @@ def _score_tiles(model: Model, request: ReadRequest, samples: SampleTable) -> _R
         assert entry.mpp
         before = len(rows)
         with read_tiles(found.root / entry.path, workers) as reader:
-            grid = Grid.of(reader, entry.mpp, tiling, model.card.size, skip_damage)
+            slide = reader.describe()
+            grid = Grid.of(reader.path, slide, entry.mpp, tiling, model.card.size, skip_damage)
             for label, tile in annotated_tiles(reader, grid, found.root, entry, tiling):
                 image = model.as_stored(tile.views[0])
                 name = f"{origin(entry.path)}@{tile.corner[0]},{tile.corner[1]}"

@@ -22,8 +22,8 @@ from histodg._util.outputs import require_writable, write_output
 from histodg.deploy.tables import write_csv
 from histodg.render.figures import Picture, style
 from histodg.render.formats import printable
-from histodg.sources.slides.cutting import OVERVIEW_SIDE
 from histodg.sources.slides.regions import Box, Corners
+from histodg.sources.slides.tiles import OVERVIEW_SIDE
 
 COLOUR_MAP = "viridis"
 """None of its colours is near grey, in which the tissue is drawn below it."""

@@ -1,17 +1,12 @@
 """Cuts each slide once, into a folder that an interrupted job finds again."""
 
-import hashlib
 import shutil
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import zip_longest
 from pathlib import Path, PurePosixPath
 
-import numpy as np
 from filelock import FileLock
-from numpy.typing import NDArray
-from PIL import Image
 
 from histodg._util.files import atomic_directory, digest, file_digest, slug, write_bytes
 from histodg._util.progress import counted, say
@@ -33,13 +28,13 @@ from histodg.sources.slides.accounts import (
     format_accounts,
 )
 from histodg.sources.slides.labels import Labels, annotation_digest, read_labels
-from histodg.sources.slides.regions import Box, Corners, Tile, tile_side
+from histodg.sources.slides.regions import Tile, tile_side
 from histodg.sources.slides.slide_files import slide_digest
 from histodg.sources.slides.thumbnail import draw_thumbnail
+from histodg.sources.slides.tiles import Grid, candidate_tiles, open_slide
 from histodg.sources.workers import in_chunks
 from histodg.workspace import Workspace
 
-OVERVIEW_SIDE = 1536
 CUT_FILES = ("tiles.bin", "thumbnail.jpg")
 
 
@@ -54,20 +49,6 @@ class Cut(Stored):
     """The hash of each of the CUT_FILES."""
     account: Account = {}
     unreadable: int = 0
-
-
-def is_tissue(
-    image: Image.Image, brightest: int = 215, least_colour: int = 10
-) -> NDArray[np.bool_]:
-    """Stained pixels are darker than glass in some channel, and not grey like dust or a shadow."""
-    red, green, blue = np.moveaxis(np.asarray(image), 2, 0)
-    darkest = np.minimum(np.minimum(red, green), blue)
-    colour = np.maximum(np.maximum(red, green), blue) - darkest
-    return np.asarray((darkest < brightest) & (colour >= least_colour))
-
-
-def tissue_share(image: Image.Image) -> float:
-    return float(is_tissue(image).mean())
 
 
 @dataclass(frozen=True)
@@ -177,31 +158,20 @@ class SlideCutter:
             raise Unreadable("it has changed since `histodg add`")
         slide = slides.describe_slide(path)
         assert entry.mpp
-        side, labels, cut = tile_side(self.tiling, entry.mpp), self.labels(entry, slide), Cut()
-        tolerant = self.listing.source.allowed.skip_unreadable
-        with (
-            slides.open_pixels(path, slide, self.tiling.icc) as pixels,
-            (folder / "tiles.bin").open("wb") as file,
-        ):
-            coarse = slides.marking_damage(pixels) if tolerant else pixels
-            picture = slides.overview(coarse, slide.bounds, OVERVIEW_SIDE)
+        skip_damage = self.listing.source.allowed.skip_unreadable
+        grid = Grid.of(path, slide, entry.mpp, self.tiling, info.size, skip_damage)
+        side, labels, cut = grid.side, self.labels(entry, slide), Cut()
+        with open_slide(grid) as opened, (folder / "tiles.bin").open("wb") as file:
+            picture = opened.overview()
             corners = labels.corners(self.tiling)
             for label, x, y in candidate_tiles(corners, self.tiling, entry.sha256):
-                box = (x, y, x + side, y + side)
-                if self.tiling.min_tissue and is_bare(picture, slide.bounds, box):
+                if grid.is_glass(picture, x, y) or (tile := opened.tissue_tile(x, y)) is None:
                     continue
-                try:
-                    tile = cut_tile(pixels, box, self.tiling.tile, info.size)
-                except slides.DamagedRegion:
-                    if not tolerant:
-                        raise
-                    cut.unreadable += 1
-                    continue
-                if tissue_share(tile) >= self.tiling.min_tissue:
-                    cut.tiles.append((label, x, y))
-                    cut.sizes.append(file.write(encode_png(tile)))
-                    if len(cut.tiles) == self.tiling.max_per_slide:
-                        break
+                cut.tiles.append((label, x, y))
+                cut.sizes.append(file.write(encode_png(tile)))
+                if len(cut.tiles) == self.tiling.max_per_slide:
+                    break
+            cut.unreadable = opened.damaged
         borders = labels.borders(self.tiling)
         thumbnail = draw_thumbnail(picture, slide.bounds, side, info.classes, borders, cut.tiles)
         thumbnail.save(folder / "thumbnail.jpg", quality=90)
@@ -238,32 +208,3 @@ class SlideCutter:
 
 def _digests(folder: Path) -> dict[str, str]:
     return {name: file_digest(folder / name) for name in CUT_FILES}
-
-
-def cut_tile(pixels: slides.ReadRegion, box: Box, least_side: int, size: int) -> Image.Image:
-    """Read a square at `least_side` pixels a side or more, and resize it to `size`."""
-    tile = pixels(box, (box[2] - box[0]) / least_side)
-    return tile.resize((size, size), Image.Resampling.BILINEAR)
-
-
-def candidate_tiles(corners: dict[str, Corners], tiling: Tiling, seed: str) -> Iterator[Tile]:
-    """Yield the classes' tiles in turn, so that a cap does not lose a small region."""
-    queues = [shuffled(own, seed) if tiling.max_per_slide else own for own in corners.values()]
-    for turn in zip_longest(*queues):
-        for label, corner in zip(corners, turn, strict=True):
-            if corner is not None:
-                yield label, int(corner[0]), int(corner[1])
-
-
-def shuffled(corners: Corners, seed: str) -> Corners:
-    """Shuffle by a hash, since NumPy does not promise the same permutation in every release."""
-    keys = [hashlib.sha256(f"{seed} {x} {y}".encode()).digest()[:8] for x, y in corners]
-    return corners[np.argsort(np.frombuffer(b"".join(keys), ">u8"), kind="stable")]
-
-
-def is_bare(picture: Image.Image, bounds: Box, box: Box) -> bool:
-    """Whether the overview shows no trace of colour there, which saves reading most of a slide."""
-    scale = picture.width / (bounds[2] - bounds[0])
-    left, top, right, bottom = (int((at - bounds[i % 2]) * scale) for i, at in enumerate(box))
-    around = picture.crop((left - 1, top - 1, right + 2, bottom + 2))
-    return not is_tissue(around, brightest=240, least_colour=4).any()

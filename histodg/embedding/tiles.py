@@ -1,4 +1,4 @@
-"""The tiles of a dataset's slide, and what a method's treatments make of each."""
+"""Reads the tiles of a dataset's slide, and makes the views that a method wants of each."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -12,10 +12,9 @@ from histodg._util.progress import Advance
 from histodg.dataset import DatasetInfo
 from histodg.shards.slides import SlideFile
 from histodg.sources.images import Unreadable
-from histodg.sources.slides.cutting import shuffled
-from histodg.sources.slides.regions import Corners, tile_side
+from histodg.sources.slides.regions import Corners
 from histodg.sources.slides.slide_files import slide_digest
-from histodg.sources.slides.tiles import Grid, Tile, TileReader, read_tiles
+from histodg.sources.slides.tiles import Grid, Tile, TileReader, read_tiles, shuffled
 from histodg.stain import Augmenter, Normalizer, StainEstimate
 from histodg.stain.estimate import estimate_stains
 from histodg.stain.scanner import ScannerAug
@@ -23,6 +22,8 @@ from histodg.stain.scanner import ScannerAug
 
 @dataclass(frozen=True)
 class TileAugmentation:
+    """Restains a tile, and then imitates another scanner. Either step may be absent."""
+
     stain: Augmenter | None = None
     scanner: ScannerAug | None = None
 
@@ -35,11 +36,11 @@ class TileAugmentation:
 
 @dataclass(frozen=True)
 class TileViews:
-    """From one decoded tile to all its views."""
+    """Turns one decoded tile into all its views."""
 
     normalizer: Normalizer | None
     views: Sequence[tuple[TileAugmentation, int]] = ((TileAugmentation(), 0),)
-    """With the seed of each. A slide's tiles share it, as they share their staining: draws of
+    """Each view has one seed for all of a slide's tiles, as they share their staining. Draws of
     their own would cancel out when the bag is pooled."""
 
     def __call__(self, image: Image) -> list[Image]:
@@ -51,6 +52,8 @@ class TileViews:
 
 @dataclass(frozen=True)
 class SurveyedSlide:
+    """An open slide, with the corners of the tiles that may hold tissue."""
+
     reader: TileReader
     grid: Grid
     corners: Corners
@@ -68,16 +71,16 @@ class SurveyedSlide:
 def surveyed(
     file: SlideFile, info: DatasetInfo, workers: int, skip_damage: bool, most: int | None = None
 ) -> Iterator[SurveyedSlide]:
-    """With `most`, or the dataset's own cap, the tiles are a seeded sample. Raises `Unreadable`."""
+    """Opens a slide and finds its tissue, or raises `Unreadable`.
+
+    With `most`, or the dataset's own cap, the tiles are a seeded sample.
+    """
     tiling = info.tiling
     assert tiling
     if slide_digest(file.path) != file.sha256:
         raise Unreadable("it has changed since `histodg add`")
     most = min(filter(None, (most, tiling.max_per_slide)), default=None)
     with read_tiles(file.path, workers) as reader:
-        sizes = tile_side(tiling, file.mpp), tiling.tile, info.size
-        grid = Grid(
-            file.path, reader.describe(), *sizes, tiling.min_tissue, tiling.icc, skip_damage
-        )
+        grid = Grid.of(reader.path, reader.describe(), file.mpp, tiling, info.size, skip_damage)
         _, corners = reader.survey(grid)
         yield SurveyedSlide(reader, grid, shuffled(corners, file.sha256) if most else corners, most)

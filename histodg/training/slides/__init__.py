@@ -1,1 +1,0 @@
-"""Making bags of whole slides."""
