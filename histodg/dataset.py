@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
+    from histodg.targets import Target
+
 SMALL_SUFFIX = "_small"
 
 
@@ -83,6 +85,14 @@ class DatasetInfo(BaseModel):
     """Bags: the side in µm of the tissue that each row describes, where the files say."""
     tiling: Tiling | None = Field(default=None, exclude_if=unset)
     """Slides: how they are tiled."""
+    target_kind: str = Field(default="classes", exclude_if=lambda kind: kind == "classes")
+    """What is predicted. Any other kind has no `classes` and no `positive`."""
+
+    @property
+    def target(self) -> "Target":
+        from histodg.targets import target_of  # slow: it brings numpy
+
+        return target_of(self)
 
     @property
     def form(self) -> str:

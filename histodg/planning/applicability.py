@@ -2,21 +2,22 @@
 
 from dataclasses import replace
 
+from histodg.runs.record import NEEDS_CLASSES
 from histodg.config import Settings
 from histodg.dataset import Recipe
 from histodg.errors import UserError
 from histodg.planning.datasets import known_domains
 from histodg.planning.methods import Method
 from histodg.planning.resolved import ResolvedMethod
-from histodg.planning.roles import Design
+from histodg.planning.folds import count_training_domains, plan_folds
 from histodg.planning.spaces import check_hyperparameters
 from histodg.runs.record import NEEDS_FEATURES, NEEDS_FINE_TUNING, NEEDS_PIXELS, NEEDS_TWO_DOMAINS
 from histodg.workspace import Workspace
 
 
-def _count_training_domains(settings: Settings, workspace: Workspace) -> int | None:
+def _known_training_domains(settings: Settings, workspace: Workspace) -> int | None:
     domains = known_domains(settings, workspace)
-    return Design.of(settings, domains).training_domains if domains else None
+    return count_training_domains(plan_folds(settings, domains)) if domains else None
 
 
 def _asked_for(settings: Settings, workspace: Workspace) -> list[ResolvedMethod]:
@@ -38,10 +39,12 @@ def _obstacles(methods: list[ResolvedMethod], training_domains: int | None) -> d
 def inapplicable_reasons(settings: Settings, workspace: Workspace) -> dict[str, str]:
     """Return why each method is left out, by its name and in words that follow that name."""
     methods = _asked_for(settings, workspace)
-    return dict(sorted(_obstacles(methods, _count_training_domains(settings, workspace)).items()))
+    return dict(sorted(_obstacles(methods, _known_training_domains(settings, workspace)).items()))
 
 
 def _remedy(reasons: set[str], kind: str) -> str:
+    if NEEDS_CLASSES in reasons:
+        return "Choose algorithms such as ERM and CORAL."
     if kind != "patches":
         more = "Train on more domains, or choose" if NEEDS_TWO_DOMAINS in reasons else "Choose"
         return f"{more} algorithms such as ERM and RSC."
@@ -61,7 +64,7 @@ def resolve_methods(
     """
     methods = _asked_for(settings, workspace)
     check_hyperparameters(settings, [method.space(Recipe()) for method in methods])
-    reasons = _obstacles(methods, training_domains or _count_training_domains(settings, workspace))
+    reasons = _obstacles(methods, training_domains or _known_training_domains(settings, workspace))
     if len(reasons) == len(methods):
         remedy = _remedy({*reasons.values()}, methods[0].kind)
         raise UserError("".join(f"{name} {reason}. " for name, reason in reasons.items()) + remedy)

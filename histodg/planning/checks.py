@@ -9,11 +9,12 @@ from histodg.dataset import Recipe
 from histodg.errors import UserError
 from histodg.hyperparameters import draw_values
 from histodg.planning.applicability import inapplicable_reasons, resolve_methods
-from histodg.planning.datasets import registered_source
+from histodg.planning.datasets import known_target, registered_source
 from histodg.planning.resolved import ResolvedMethod
 from histodg.planning.robust import describe_recipe
-from histodg.planning.roles import roles_of
-from histodg.runs.measures import MEASURES
+from histodg.planning.folds import roles_of
+from histodg.targets import Classes
+from histodg.targets.classes import CLASS_MEASURES
 from histodg.shards.normalization import Normalization
 from histodg.workspace import Workspace
 from histodg.workspace.catalog import require_dataset
@@ -104,15 +105,19 @@ def refuse_unused(changes: Iterable[str], unused: Iterable[str]) -> None:
 
 
 def check_selectable(settings: Settings, workspace: Workspace) -> None:
-    """Refuse a measure that no validation domain could give."""
-    if (source := registered_source(settings, workspace)) is None:
+    """Refuse a measure that the target lacks, or that no validation domain could give."""
+    if (target := known_target(settings, workspace)) is None:
         return
-    info, measure = source.info, MEASURES[settings.report.selection_metric]
-    roles = roles_of(settings, info.domains)
-    domains = (roles.validation or roles.train) if roles else info.domains
-    positive = info.classes.index(info.positive) if info.positive else None
-    counts = ([source.counts[d].get(name, 0) for name in info.classes] for d in domains)
-    if all(measure.chance(sizes, positive) is None for sizes in counts):
+    target.require_measure(settings.report.main_metric)
+    target.require_measure(settings.report.selection_metric)
+    source = registered_source(settings, workspace)
+    if source is None or not isinstance(target, Classes):
+        return
+    measure = CLASS_MEASURES[settings.report.selection_metric]
+    roles = roles_of(settings, source.info.domains)
+    domains = roles.validation or roles.train
+    counts = ([source.counts[d].get(name, 0) for name in target.names] for d in domains)
+    if all(measure.chance(sizes, target.positive) is None for sizes in counts):
         raise UserError(
             f"{measure.title} cannot select a checkpoint: it is undefined on {', '.join(domains)}, "
             "for lack of a class. Validate on other domains, or set report.select_by to accuracy."

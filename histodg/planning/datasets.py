@@ -1,5 +1,6 @@
 """What is known of the settings' dataset, also before its shards are built, or built again."""
 
+from histodg.targets import Target
 from histodg.config import Settings
 from histodg.dataset import SMALL_SUFFIX, DatasetInfo
 from histodg.shards.index import DESCRIPTION_FILE, Location, read_description
@@ -17,6 +18,11 @@ def registered_source(settings: Settings, workspace: Workspace) -> Source | None
 def known_domains(settings: Settings, workspace: Workspace) -> list[str] | None:
     """Return the dataset's domains, or None if it has not been added."""
     return info.domains if (info := _known_info(settings, workspace)) else None
+
+
+def known_target(settings: Settings, workspace: Workspace) -> Target | None:
+    """Return the dataset's target, or None if it has not been added."""
+    return info.target if (info := _known_info(settings, workspace)) else None
 
 
 def kind_of(settings: Settings, workspace: Workspace) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import product
 
+from histodg.runs.fold import Fold
 from histodg.config import Settings, SplitSettings
 from histodg.hyperparameters import draw_values
 from histodg.planning.applicability import resolve_methods
@@ -11,7 +12,7 @@ from histodg.planning.bags import bag_protocol
 from histodg.planning.checks import check_settings
 from histodg.planning.frozen_space import FROZEN_CHECKPOINTS
 from histodg.planning.resolved import ResolvedMethod
-from histodg.planning.roles import Design, held_out_sets, roles_of
+from histodg.planning.folds import count_training_domains, final_fold, plan_folds
 from histodg.runs.record import CodeStamp, DataStamp, Protocol, RunSpec
 from histodg.shards.index import PATCHES_FILE, Description, Location, read_description
 from histodg.shards.splits import split_version
@@ -21,7 +22,7 @@ __all__ = [
     "TRAINING_VERSION",
     "ResolvedMethod",
     "check_settings",
-    "held_out_sets",
+    "final_runs_of",
     "plan_features",
     "plan_runs",
     "resolve_methods",
@@ -36,11 +37,11 @@ result. A test on recorded results fails until then."""
 def plan_runs(settings: Settings, workspace: Workspace) -> list[RunSpec]:
     """Return the runs trial by trial, so that an unfinished sweep holds whole tables."""
     description = read_description(Location.of(workspace, settings.dataset))
-    design = Design.of(settings, description.info.domains)
+    folds = plan_folds(settings, description.info.domains)
     runs = [
         spec
-        for method in resolve_methods(settings, workspace, design.training_domains)
-        for spec in runs_of(method, description, settings, design.held_out)
+        for method in resolve_methods(settings, workspace, count_training_domains(folds))
+        for spec in runs_of(method, description, settings, folds)
     ]
     return sorted(runs, key=lambda spec: (spec.trial, spec.draw))
 
@@ -62,9 +63,9 @@ def runs_of(
     resolved: ResolvedMethod,
     description: Description,
     settings: Settings,
-    held_out: list[list[str]],
+    folds: Sequence[Fold],
 ) -> Iterator[RunSpec]:
-    """Yield one method's run for each trial, draw and entry of `held_out`."""
+    """Yield one method's run for each trial, draw and fold."""
     info, train, sweep = description.info, resolved.train, settings.sweep
     usual_interval = info.recipe.eval_every or min(200, -(-train.steps // 4))
     if train.frozen:
@@ -94,6 +95,7 @@ def runs_of(
         variant=normalization.variant if normalization else ORIGINAL,
         variant_version=normalization.version if normalization else "",
         kind=info.kind,
+        target_kind=info.target_kind,
         **info.model_dump(include={"domains", "classes", "positive", "synthetic", "from_tcga"}),
     )
     location = Location.of(resolved.workspace, info.name)
@@ -102,15 +104,15 @@ def runs_of(
         method=resolved.version,
         splits=_split_version(location, description.fingerprint, settings.split),
     )
-    space, roles = resolved.space(info.recipe), roles_of(settings, info.domains)
+    space = resolved.space(info.recipe)
     for trial, draw in product(range(sweep.trials), range(sweep.draws)):
         hparams = draw_values(space, draw, trial, settings.fixed_hparams, settings.search)
-        for domains in held_out:
+        for fold in folds:
             yield RunSpec(
                 dataset=info.name,
                 method=resolved.method.name,
-                held_out=domains,
-                roles=roles,
+                held_out=fold.held_out,
+                roles=None if fold.roles.train == info.domains else fold.roles,
                 draw=draw,
                 trial=trial,
                 hparams=hparams,
@@ -119,3 +121,11 @@ def runs_of(
                 data=data,
                 code=code,
             )
+
+
+def final_runs_of(
+    resolved: ResolvedMethod, description: Description, settings: Settings
+) -> Iterator[RunSpec]:
+    """Yield one method's runs that hold nothing out, for each trial and draw."""
+    fold = final_fold(settings, description.info.domains)
+    return runs_of(resolved, description, settings, [fold])

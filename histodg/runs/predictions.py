@@ -1,8 +1,8 @@
-"""Per-patch predictions, and the scores that come from them.
+"""A run's predictions for each sample, and the scores that come from them.
 
-A run's predictions are one Parquet table with a row for each held-out patch and scored checkpoint:
-`step`, `domain`, `key`, `group` ("" if unknown), `part` ("in" or "out"), `label` (an index into the
-record's classes) and one probability a class, `p0`, `p1`, ….
+They are one Parquet table with a row for each held-out sample and scored checkpoint: `step`,
+`domain`, `key`, `group` ("" if unknown), the target's columns, `part` ("in" or "out") and the
+target's prediction columns. For classes, those are `label` and the probabilities `p0`, `p1`, ….
 """
 
 import io
@@ -15,10 +15,11 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from pyarrow import parquet
 
+from histodg.targets import Classes, Target
+from histodg.targets.base import Predictions, Truth
 from histodg._util.files import write_bytes
 from histodg.errors import DamagedFile, require_format
 from histodg.runs.integrity import CHECKSUM_KEY, UNSEALED, is_whole, sealed
-from histodg.runs.measures import MEASURES, confusion_of, defined
 from histodg.runs.record import Scores
 
 FORMAT = 1
@@ -53,59 +54,42 @@ def probabilities_of(table: pd.DataFrame) -> NDArray[np.float32]:
 def score(
     labels: NDArray[np.integer], probabilities: NDArray[np.floating], positive: int | None
 ) -> Scores:
-    """Every measure, of the class `positive` or else averaged over the classes."""
-    return score_each([(labels, probabilities)], positive)[0]
+    """Scores a classifier, for the class `positive` or else averaged over the classes."""
+    names = [str(label) for label in range(probabilities.shape[1])]
+    return score_each(Classes(names, positive), [(labels, probabilities)])[0]
+
+
+def score_each(
+    target: Target, predicted: Sequence[tuple[Truth, Predictions]], confusion: bool = True
+) -> list[Scores]:
+    """Takes the target's measures on each set of samples, as a record holds them."""
+    scores = []
+    for (truth, _), fields in zip(predicted, target.score_each(predicted), strict=True):
+        if not confusion:
+            fields.pop("confusion", None)
+        scores.append(Scores(**fields, patches=len(truth)))
+    return scores
 
 
 def score_without_each_fold(
-    labels: NDArray[np.integer],
-    probabilities: NDArray[np.floating],
-    groups: NDArray[np.str_],
-    positive: int | None,
+    target: Target, truth: Truth, predictions: Predictions, groups: NDArray[np.str_]
 ) -> list[Scores]:
     """Deals the patients into five folds, and scores the samples with each fold left out.
 
     A sample of unknown group is a patient of its own. The list is empty if leaving out a fold
-    would lose a class.
+    would lose a stratum, such as a class.
     """
+    strata = target.strata(truth)
     patients = np.unique(groups, return_inverse=True)[1]
     unknown = groups == ""
     patients[unknown] = len(groups) + np.arange(unknown.sum())
     names, patients = np.unique(patients, return_inverse=True)
-    counts = np.zeros((len(names), probabilities.shape[1]))
-    np.add.at(counts, (patients, labels), 1)
-    # Dealing them in the order of their main class spreads each class over the folds.
+    counts = np.zeros((len(names), strata.max() + 1))
+    np.add.at(counts, (patients, strata), 1)
+    # Dealing them in the order of their main stratum spreads each stratum over the folds.
     order = np.argsort((counts / np.maximum(counts.sum(0), 1)).argmax(1), kind="stable")
     folds = (order.argsort() % FOLDS)[patients]
     rests = [folds != fold for fold in np.unique(folds)]
-    if any(len(np.unique(labels[rest])) < len(np.unique(labels)) for rest in rests):
+    if any(len(np.unique(strata[rest])) < len(np.unique(strata)) for rest in rests):
         return []
-    predicted = [(labels[rest], probabilities[rest]) for rest in rests]
-    return score_each(predicted, positive, confusion=False)
-
-
-def score_each(
-    predicted: Sequence[tuple[NDArray[np.integer], NDArray[np.floating]]],
-    positive: int | None,
-    confusion: bool = True,
-) -> list[Scores]:
-    """`score` for each pair of labels and probabilities, at little more than the cost of one."""
-    matrices = np.array([confusion_of(*pair) for pair in predicted])
-    counted = {
-        name: [*map(defined, measure.of_confusion(matrices, positive))]
-        for name, measure in MEASURES.items()
-        if not measure.needs_probabilities
-    }
-    scores = []
-    for number, (labels, probabilities) in enumerate(predicted):
-        fields: dict[str, object] = {
-            name: counted[name][number]
-            if name in counted
-            else m.of(labels, probabilities, positive)
-            for name, m in MEASURES.items()
-        }
-        likelihood = probabilities[np.arange(len(labels)), labels].astype(np.float64)
-        fields |= {"loss": -np.log(np.maximum(likelihood, 1e-30)).mean(), "patches": len(labels)}
-        fields["confusion"] = matrices[number].tolist() if confusion else None
-        scores.append(Scores.model_validate(fields))
-    return scores
+    return score_each(target, [(truth[rest], predictions[rest]) for rest in rests], confusion=False)

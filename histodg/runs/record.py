@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from histodg._util.files import digest, slug
 from histodg._util.private_paths import is_absolute, shortened
@@ -13,7 +13,9 @@ from histodg.config import Borders, Standardize
 from histodg.config import Metric as Metric
 from histodg.hyperparameters import Value
 from histodg.runs.components import Components
-from histodg.runs.measures import mean_defined
+from histodg.runs.fold import Fold
+from histodg.runs.fold import Roles as Roles
+from histodg.targets import MEASURES, Target, mean_defined, target_of
 
 Part = Literal["all", "in", "out"]
 """A part of a held-out domain: all of it, its 80%, or the 20% that the trial set aside."""
@@ -22,6 +24,7 @@ NEEDS_PIXELS = "needs pixels, and train.frozen leaves only features"
 NEEDS_FINE_TUNING = "changes how a backbone is fine-tuned, and here there are only features"
 NEEDS_FEATURES = "works on stored features, and train.frozen is false"
 NEEDS_TWO_DOMAINS = "needs two training domains, and there is only one"
+NEEDS_CLASSES = "needs classes, and this dataset has another kind of target"
 
 LONGEST_DOMAIN_LIST = 160
 """The most characters of domains in a run's name, which must fit a file system's 255 characters."""
@@ -65,6 +68,11 @@ class DataStamp(BaseModel):
     from_tcga: bool
     kind: Literal["patches", "bags", "slides"] = "patches"
     """What a sample is: a patch, a bag of stored features, or a slide that histodg embeds."""
+    target_kind: str = Field(default="classes", exclude_if=lambda kind: kind == "classes")
+
+    @property
+    def target(self) -> Target:
+        return target_of(self)
 
     @property
     def positive_label(self) -> int | None:
@@ -80,16 +88,6 @@ class CodeStamp(BaseModel):
     """The version of the validation splits. It is raised only for datasets whose splits changed."""
 
 
-class Roles(BaseModel):
-    """What each domain is for, in the dataset's order. A domain without a role is unused."""
-
-    train: list[str]
-    """Without test domains, each of these is held out in turn."""
-    validation: list[str] = []
-    """Scored whole, for selection. Without any, a part of each training domain serves."""
-    test: list[str] = []
-
-
 class RunSpec(BaseModel):
     """Everything that decides a run's result."""
 
@@ -97,7 +95,7 @@ class RunSpec(BaseModel):
     method: str
     """The row in tables, such as `CORAL+StainAug`."""
     held_out: list[str]
-    """One domain, or all test domains; two if `serves_selection_only`; none in a final fit."""
+    """This and `roles` are how a key names the run's `fold`."""
     roles: Roles | None = None
     """The `domains` settings. None where every domain is held out in turn."""
     draw: int
@@ -154,6 +152,10 @@ class RunSpec(BaseModel):
         return next(own, self.protocol.backbone)
 
     @property
+    def fold(self) -> Fold:
+        return Fold.from_stored(self.held_out, self.roles or Roles(train=self.data.domains))
+
+    @property
     def training_domains(self) -> list[str]:
         domains = self.roles.train if self.roles else self.data.domains
         return [domain for domain in domains if domain not in self.held_out]
@@ -179,10 +181,15 @@ class RunSpec(BaseModel):
 
 
 class Scores(BaseModel):
-    """A measure is None where it is undefined, or is not among the record's `measures`."""
+    """The scores on one set of samples. The measures of other targets than classes are extra fields.
 
-    accuracy: float
-    f1: float | None
+    A measure is None where it is undefined, or is not among the record's `measures`.
+    """
+
+    model_config = ConfigDict(extra="allow")
+
+    accuracy: float | None = None
+    f1: float | None = None
     balanced_accuracy: float | None = None
     auroc: float | None = None
     loss: float
@@ -191,7 +198,7 @@ class Scores(BaseModel):
     """A row for each true class and a column for each answer. Only held-out domains have it."""
 
     def of(self, metric: Metric | Literal["loss"]) -> float | None:
-        value: float | None = getattr(self, metric)
+        value: float | None = getattr(self, metric, None)
         return value
 
 
@@ -201,7 +208,7 @@ class Checkpoint(BaseModel):
     losses: dict[str, float]
     """The rule's training terms, averaged since the last checkpoint."""
     validation: dict[str, Scores]
-    """The scores on each of the spec's `validation_domains`."""
+    """The scores on each of the fold's `validation` domains."""
     in_domain: dict[str, Scores] = Field(default={}, exclude_if=lambda scores: not scores)
     """Where other domains validate: the training domains' parts set aside, beside `held_out`."""
     leave_fold_out: list[Scores] = Field(default=[], exclude_if=lambda scores: not scores)
@@ -226,9 +233,10 @@ class Checkpoint(BaseModel):
 
 
 def best_checkpoint(checkpoints: Iterable[Checkpoint], metric: Metric) -> Checkpoint | None:
-    """Return the first checkpoint with the highest mean validation score, if any has one."""
+    """Return the first checkpoint with the best mean validation score, if any has one."""
     scored = [(c, value) for c in checkpoints if (value := c.mean_validation(metric)) is not None]
-    return max(scored, key=lambda pair: pair[1])[0] if scored else None
+    measure = MEASURES[metric]
+    return max(scored, key=lambda pair: measure.merit(pair[1]))[0] if scored else None
 
 
 class Timings(BaseModel):
@@ -273,7 +281,7 @@ class RunRecord(Stored):
     """A diverged run keeps the checkpoints from before it diverged, which may be none."""
     checkpoints: list[Checkpoint]
     chosen_step: int | None
-    """The first checkpoint with the highest mean validation F1. `best` serves every measure."""
+    """The best checkpoint by the target's default measure, such as F1. `best` serves any other."""
     held_out: dict[str, Scores]
     """The scores on the whole of each held-out domain, at `chosen_step`."""
     averaging: Averaging | None = None

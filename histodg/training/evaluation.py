@@ -1,4 +1,4 @@
-"""Scoring each patch exactly once, in groups that do not depend on the number of processes."""
+"""Scoring each sample exactly once, in groups that do not depend on the number of processes."""
 
 from collections.abc import Callable, Mapping
 from itertools import chain, pairwise
@@ -6,9 +6,9 @@ from itertools import chain, pairwise
 import numpy as np
 import pandas as pd
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
+from histodg.targets.base import Predictions, Truth
 from histodg.algorithms import ALGORITHMS
 from histodg.planning.methods import Method
 from histodg.runs.predictions import score_each, score_without_each_fold
@@ -19,9 +19,7 @@ from histodg.training.rows import RunRows
 GROUP_SIZE = 64
 """Part of the result for ARM and MTL, whose predictions depend on the batch."""
 
-Probabilities = NDArray[np.float32]
-Predicted = tuple[NDArray[np.int64], Probabilities]
-"""Samples' labels, and the probabilities that a model gives them."""
+Predicted = tuple[Truth, Predictions]
 
 
 class Diverged(Exception):
@@ -29,74 +27,75 @@ class Diverged(Exception):
 
 
 class Evaluator:
+    """Predicts and scores the validation and held-out samples of one run."""
+
     def __init__(
         self,
         data: RunRows,
         predict: Callable[[Tensor], Tensor],
-        adapt: Callable[[Tensor], Tensor] = lambda logits: logits,
+        adapt: Callable[[Tensor], Tensor] = lambda outputs: outputs,
     ) -> None:
-        """`predict` maps each input to a row, and `adapt` a whole domain's rows to logits."""
+        """`predict` maps each input to a row, and `adapt` a whole domain's rows to outputs."""
         self.data, self.predict, self.adapt = data, predict, adapt
-        self.positive = data.spec.data.positive_label
+        self.fold, self.target = data.fold, data.target
         self._depends_on_batch = ALGORITHMS[Method.parse(data.spec.method).rule].uses_test_batches
 
     def validation(self) -> tuple[dict[str, Scores], list[Scores]]:
         """Gives a checkpoint's `validation` and `leave_fold_out`."""
-        spec = self.data.spec
-        predicted = self._predict_aside(spec.validation_domains)
+        predicted = self._predict_aside(self.fold.validation)
         leave_fold_out = []
-        if spec.held_out and not spec.validation_only_domains and len(predicted) == 1:
-            ((domain, (labels, probabilities)),) = predicted.items()
+        if not self.fold.is_final_fit and not self.fold.validation_only and len(predicted) == 1:
+            ((domain, (truth, predictions)),) = predicted.items()
             groups = self.data.groups.iloc[self.data.validation_rows(domain)].to_numpy(str)
-            leave_fold_out = score_without_each_fold(labels, probabilities, groups, self.positive)
+            leave_fold_out = score_without_each_fold(self.target, truth, predictions, groups)
         return self._score(predicted), leave_fold_out
 
     def in_domain(self) -> dict[str, Scores]:
         """Scores the training domains' parts set aside, if other domains do the validating."""
-        spec = self.data.spec
-        if not spec.validation_only_domains:
+        if not self.fold.validation_only:
             return {}
-        return self._score(self._predict_aside(spec.training_domains))
+        return self._score(self._predict_aside(self.fold.training))
 
-    def held_out(self) -> dict[str, Probabilities]:
-        return self._probabilities({d: self.data.rows[d] for d in self.data.spec.held_out})
+    def held_out(self) -> dict[str, Predictions]:
+        return self._predict({domain: self.data.rows[domain] for domain in self.fold.held_out})
 
-    def score_parts(self, domain: str, probabilities: Probabilities) -> dict[Part, Scores]:
+    def score_parts(self, domain: str, predictions: Predictions) -> dict[Part, Scores]:
         rows = self.data.rows[domain]
         labels, aside = self.data.labels[rows], self.data.aside[rows]
-        parts = [(labels[own], probabilities[own]) for own in (slice(None), ~aside, aside)]
-        whole, inside, outside = score_each(parts, self.positive)
+        parts = [(labels[own], predictions[own]) for own in (slice(None), ~aside, aside)]
+        whole, inside, outside = score_each(self.target, parts)
         return {"all": whole, "in": inside, "out": outside}
 
     def table(
         self, patches: pd.DataFrame, by_step: Mapping[int, Mapping[str, Tensor]]
     ) -> pd.DataFrame:
-        """The run's predictions, in the layout of histodg.runs.predictions."""
+        """Returns the run's predictions, in the layout of histodg.runs.predictions."""
         scored = [
-            (step, self.data.rows[domain], probabilities.numpy())
+            (step, self.data.rows[domain], predictions.numpy())
             for step, domains in sorted(by_step.items())
-            for domain, probabilities in domains.items()
+            for domain, predictions in domains.items()
         ]
-        classes = len(self.data.spec.data.classes)
-        nothing = 0, np.zeros(0, np.int64), np.zeros((0, classes), np.float32)
+        columns = self.target.prediction_columns
+        about = ["domain", "key", "group", *self.target.columns]
+        nothing = 0, np.zeros(0, np.int64), np.zeros((0, len(columns)), np.float32)
         steps, members, parts = zip(nothing, *scored, strict=True)
-        rows, probabilities = np.concatenate(members), np.concatenate(parts)
+        rows, predictions = np.concatenate(members), np.concatenate(parts)
         return pd.DataFrame(
             {
                 "step": np.repeat(steps, list(map(len, members))),
-                **{name: patches[name].array[rows] for name in ("domain", "key", "group", "label")},
+                **{name: patches[name].array[rows] for name in about},
                 "part": pd.Series(["in", "out"]).array[self.data.aside[rows].astype(int)],
-                **{f"p{label}": probabilities[:, label] for label in range(classes)},
+                **dict(zip(columns, predictions.T, strict=True)),
             }
         )
 
     def _predict_aside(self, domains: list[str]) -> dict[str, Predicted]:
         rows = {domain: self.data.validation_rows(domain) for domain in domains}
-        return {d: (self.data.labels[rows[d]], p) for d, p in self._probabilities(rows).items()}
+        return {d: (self.data.labels[rows[d]], p) for d, p in self._predict(rows).items()}
 
     def _score(self, predicted: Mapping[str, Predicted]) -> dict[str, Scores]:
         # Nothing reads their confusion matrices, which would double the size of a record.
-        scores = score_each(list(predicted.values()), self.positive, confusion=False)
+        scores = score_each(self.target, list(predicted.values()), confusion=False)
         return dict(zip(predicted, scores, strict=True))
 
     def _batches(self, rows: Rows) -> list[Rows]:
@@ -107,7 +106,7 @@ class Evaluator:
         ends = sorted({*range(0, whole, size), whole, len(rows)})
         return [rows[start:stop] for start, stop in pairwise(ends)]
 
-    def _probabilities(self, rows: Mapping[str, Rows]) -> dict[str, Probabilities]:
+    def _predict(self, rows: Mapping[str, Rows]) -> dict[str, Predictions]:
         # The index's order is shuffled, so each group is a mix of one domain's classes.
         groups = [(d, batch) for d, members in rows.items() for batch in self._batches(members)]
         world = self.data.world
@@ -118,8 +117,9 @@ class Evaluator:
         for (domain, _), result in zip(groups, chain(*shares), strict=True):
             gathered[domain].append(result)
         found = {
-            d: self.adapt(torch.cat(parts)).softmax(1).numpy() for d, parts in gathered.items()
+            domain: self.target.predict(self.adapt(torch.cat(parts))).numpy()
+            for domain, parts in gathered.items()
         }
-        if not all(np.isfinite(probabilities).all() for probabilities in found.values()):
+        if not all(np.isfinite(predictions).all() for predictions in found.values()):
             raise Diverged
         return found

@@ -41,26 +41,27 @@ class Stream:
 
 
 class DomainOrder:
-    """The batches of one training domain. With `balance`, the classes take turns."""
+    """The batches of one training domain. With `balance`, the target's strata take turns."""
 
     def __init__(
         self,
         rows: Rows,
-        labels: NDArray[np.integer],
+        strata: NDArray[np.integer],
         shards: NDArray[np.integer],
         batch_size: int,
         seed: int,
         balance: bool = False,
     ) -> None:
         self.batch_size, self.seed = batch_size, seed
-        kinds = labels if balance else np.zeros_like(labels)
+        if not balance:
+            strata = np.zeros_like(strata)
         self.streams = [
-            Stream(rows[kinds == kind], shards[kinds == kind], seed_from(seed, int(kind)))
-            for kind in np.unique(kinds)
+            Stream(rows[strata == stratum], shards[strata == stratum], seed_from(seed, int(stratum)))
+            for stratum in np.unique(strata)
         ]
 
     def batches(self, steps: range) -> Rows:
-        """A row for each of these consecutive steps."""
+        """Returns a row for each of these consecutive steps."""
         if len(self.streams) > 1:
             return np.stack([self.batch(step) for step in steps])
         taken = self.streams[0].take(steps.start * self.batch_size, steps.stop * self.batch_size)
@@ -75,5 +76,5 @@ class DomainOrder:
         ]
         if turns == 1:
             return parts[0]
-        # Some rules divide a batch by position, which must not tell the class.
+        # Some rules divide a batch by position, which must not tell the stratum.
         return np.random.default_rng([self.seed, step]).permutation(np.concatenate(parts))

@@ -15,7 +15,7 @@ from histodg.runs.record import RunSpec
 from histodg.shards.index import Index
 from histodg.training.machine_use import MachineUse
 from histodg.training.order import DomainOrder, Rows
-from histodg.training.splits import split_of
+from histodg.training.splits import FoldSamples
 
 Batch = tuple[Tensor, ...]
 """Inputs (domain, this rank's positions, ...) and labels (domain, all positions). If the device
@@ -30,11 +30,11 @@ class Encoder:
     features: int
     precision: torch.dtype = torch.float32
     prepare: Callable[[Tensor], Tensor] = lambda samples: samples
-    """From samples as they are loaded, on the device, to the network's input."""
+    """It turns samples as they are loaded, on the device, into the network's input."""
 
 
 def run_seed(spec: RunSpec) -> int:
-    """The same for every method, so that methods are compared on the same batches."""
+    """Returns one seed for every method, so that methods are compared on the same batches."""
     return seed_from("run", spec.draw, spec.trial)
 
 
@@ -48,49 +48,41 @@ class RunRows(ABC):
 
     def __init__(self, spec: RunSpec, index: Index, world: World) -> None:
         self.spec, self.world, self.seed = spec, world, run_seed(spec)
-        patches, protocol = index.patches, spec.protocol
-        self.labels = patches["label"].to_numpy(np.int64)
-        every = patches.groupby("domain").indices
-        self.rows: dict[str, Rows] = {domain: every[domain] for domain in spec.used_domains}
-        self.groups = patches["group"]
-        self.aside = np.zeros(len(patches), bool)
-        self.warnings: list[str] = []
-        for domain, rows in self.rows.items():
-            if domain in spec.validation_only_domains:
-                self.aside[rows] = True
-                continue
-            split = split_of(spec, domain, patches[["label", "group"]].iloc[rows])
-            self.aside[rows] = split.aside
-            if split.warning and domain in spec.training_domains:
-                self.warnings.append(split.warning)
-        shards = patches["shard"].to_numpy()
-        self.orders = [
-            DomainOrder(
-                rows := self.training_rows(domain),
-                self.labels[rows],
+        self.fold, self.target = spec.fold, spec.data.target
+        self.samples = FoldSamples.of(spec, index.patches)
+        self.rows, self.aside = self.samples.rows, self.samples.aside
+        self.warnings = list(self.samples.warnings)
+        self.labels = self.target.truth(index.patches)
+        self.groups = index.patches["group"]
+        strata, shards = self.target.strata(self.labels), index.patches["shard"].to_numpy()
+        self.orders = []
+        for domain in self.fold.training:
+            rows = self.training_rows(domain)
+            order = DomainOrder(
+                rows,
+                strata[rows],
                 shards[rows],
-                int(spec.hparams["batch_size"]),
-                seed_from(self.seed, domain),
-                protocol.balance_classes,
+                batch_size=int(spec.hparams["batch_size"]),
+                seed=seed_from(self.seed, domain),
+                balance=spec.protocol.balance_classes,
             )
-            for domain in spec.training_domains
-        ]
+            self.orders.append(order)
 
     def training_rows(self, domain: str) -> Rows:
-        return self.rows[domain][~self.aside[self.rows[domain]]]
+        return self.samples.training(domain)
 
     def validation_rows(self, domain: str) -> Rows:
-        return self.rows[domain][self.aside[self.rows[domain]]]
+        return self.samples.validation(domain)
 
     def batch_rows(self, step: int) -> Rows:
         return np.stack([order.batch(step) for order in self.orders])
 
     @abstractmethod
     def encoder(self, resolved: ResolvedMethod, machine_use: MachineUse) -> Encoder:
-        """A new one, initialized from torch's global generator."""
+        """Builds a new encoder, initialized from torch's global generator."""
 
     def augmented(self, samples: Tensor, *draws: Tensor) -> Tensor:
-        """Whatever augmentation loading has left to the device."""
+        """Applies whatever augmentation loading has left to the device."""
         return samples
 
     @abstractmethod
@@ -101,7 +93,7 @@ class RunRows(ABC):
 
     @abstractmethod
     def unaugmented(self, groups: Sequence[Rows]) -> Iterator[Tensor]:
-        """The inputs of each group of rows, which lie in one domain."""
+        """Yields the inputs of each group of rows, which lie in one domain."""
 
     def close(self) -> None:  # noqa: B027
         """Let go of what was opened for this run."""

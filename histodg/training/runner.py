@@ -24,7 +24,7 @@ from histodg.planning.recorded_settings import settings_of_run
 from histodg.planning.specs import ResolvedMethod
 from histodg.planning.twins import announce
 from histodg.runs.features import EmbeddingStats, FeaturePart
-from histodg.runs.measures import MEASURES
+from histodg.targets import MEASURES
 from histodg.runs.predictions import write_predictions
 from histodg.runs.record import Environment, RunRecord, RunSpec
 from histodg.runs.store import StoredRun
@@ -188,7 +188,7 @@ class Runner:
             spec=spec,
             components=components_of(resolved, spec),
             settings=settings_of_run(self.settings, spec, backbone),
-            measures=list(MEASURES),
+            measures=[measure.name for measure in spec.data.target.measures],
             status="diverged" if outcome.diverged else "finished",
             checkpoints=history.checkpoints,
             chosen_step=chosen.step if chosen else None,
@@ -241,7 +241,7 @@ class Runner:
 def summary(record: RunRecord, metric: Metric = "f1") -> str:
     if record.status == "diverged":
         return f"{record.spec.name}: diverged"
-    title, best = MEASURES[metric].title, record.best(metric)
+    measure, best = MEASURES[metric], record.best(metric)
     if best is None or (value := best.mean_validation(metric)) is None:
-        return f"{record.spec.name}: validation {title} is undefined"
-    return f"{record.spec.name}: validation {title} {100 * value:.1f} at step {best.step}"
+        return f"{record.spec.name}: validation {measure.title} is undefined"
+    return f"{record.spec.name}: validation {measure.title} {measure.unit.text(value)} at step {best.step}"

@@ -1,0 +1,18 @@
+"""What is predicted of a sample. Each kind of target is one module, which is imported here."""
+
+from histodg.targets.base import MEASURES, Target, register_target, target_of
+from histodg.targets.classes import Classes
+from histodg.targets.measures import PERCENT, Floats, Measure, Unit, mean_defined
+
+__all__ = [
+    "MEASURES",
+    "PERCENT",
+    "Classes",
+    "Floats",
+    "Measure",
+    "Target",
+    "Unit",
+    "mean_defined",
+    "register_target",
+    "target_of",
+]
