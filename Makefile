@@ -45,7 +45,6 @@ bench: $(INSTALLED)
 	.venv/bin/python -m benchmarks.patches
 	.venv/bin/python -m benchmarks.training
 	.venv/bin/python -m benchmarks.embedding
-	.venv/bin/python -m benchmarks.frozen
 	.venv/bin/python -m benchmarks.bags
 	.venv/bin/python -m benchmarks.packing
 	.venv/bin/python -m benchmarks.duplicates

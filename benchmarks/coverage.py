@@ -13,7 +13,7 @@ from benchmarks.simulated_study import Scenario, Study
 from histodg.analysis import screening
 from histodg.analysis.intervals import LEVEL, Estimate, Interval, Panel
 from histodg.analysis.trial_noise import erratic
-from histodg.runs.measures import Floats
+from histodg.targets import Floats
 
 USUAL = Scenario("4 methods, 10 slides, 3 trials")
 MANY = Scenario(

@@ -12,7 +12,7 @@ from scipy.special import ndtr
 from histodg.analysis.ensembles import pseudo_values
 from histodg.analysis.group_noise import DomainGroups
 from histodg.analysis.intervals import Panel
-from histodg.runs.measures import Floats
+from histodg.targets import Floats
 
 DOMAINS, GROUPS, SAMPLES = 4, 20, 20
 SKILL, BY_GROUP, BY_SAMPLE, OWN_BY_SAMPLE = 1.0, 0.4, 1.0, 0.5

@@ -14,7 +14,8 @@ from scipy.special import ndtr, ndtri
 from histodg.analysis.group_noise import DomainGroups
 from histodg.analysis.jackknife import auroc_without_each, counted_without_each
 from histodg.config import Metric
-from histodg.runs.measures import MEASURES, Floats
+from histodg.targets import Floats
+from histodg.targets.classes import CLASS_MEASURES
 
 SKILL = 1.0
 VALIDATION_SKILL = 1.5
@@ -107,7 +108,7 @@ class Study:
         found = self._random.binomial(positives, np.concatenate([right, constant + 1]))
         cells = np.stack([rejected, negatives - rejected, positives - found, found], -1)
         counts = cells.reshape(*found.shape, 2, 2)
-        measure = MEASURES[self.scenario.metric]
+        measure = CLASS_MEASURES[self.scenario.metric]
         return measure.of_confusion(counts.sum(3), 1), counted_without_each(measure, counts, 1)
 
     def _ranked(self, margins: Floats) -> tuple[Floats, Floats]:

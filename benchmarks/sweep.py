@@ -29,8 +29,8 @@ from scipy.special import expit
 from histodg._util.git import git
 from histodg._util.yaml_text import edit_params
 from histodg.dataset import SMALL_SUFFIX, DatasetInfo
-from histodg.planning.specs import held_out_sets, plan_runs, resolve_methods, runs_of
-from histodg.runs.measures import MEASURES
+from histodg.planning.folds import plan_folds
+from histodg.planning.specs import plan_runs, resolve_methods, runs_of
 from histodg.runs.predictions import read_predictions, score, write_predictions
 from histodg.runs.record import (
     Checkpoint,
@@ -48,6 +48,7 @@ from histodg.sources.paper.datasets import DATASETS
 from histodg.sweep.plan import Sweep
 from histodg.sweep.request import PAPER_METHODS, make_request
 from histodg.sweep.work_list import Experiment
+from histodg.targets.classes import CLASS_MEASURES
 from histodg.workspace import Workspace
 from histodg.workspace.dvc import build_shards, stage_environment
 from histodg.workspace.scaffold import create_workspace
@@ -87,7 +88,7 @@ def outcome(
         )
         for number in range(1, CHECKPOINTS + 1)
     ]
-    best = [best_checkpoint(checkpoints, metric) for metric in MEASURES]
+    best = [best_checkpoint(checkpoints, metric) for metric in CLASS_MEASURES]
     patches = {"domain": held_out, "key": rows.astype(str), "group": (rows // 50).astype(str)}
     patches |= {"part": np.where(rows % 10 < 8, "in", "out"), "label": labels}
     tables = []
@@ -112,7 +113,7 @@ def store_synthetic_run(workspace: Workspace, spec: RunSpec, distinct: bool = Fa
     assert chosen is not None
     record = RunRecord(
         spec=spec,
-        measures=list(MEASURES),
+        measures=list(CLASS_MEASURES),
         status="finished",
         checkpoints=checkpoints,
         chosen_step=chosen.step,
@@ -182,12 +183,9 @@ def write_experiments(workspace: Workspace, methods: int) -> Sweep:
 
     def commands() -> Iterator[bytes]:
         for description in map(describe, request.datasets):
-            dataset, held_out = (
-                description.info.name,
-                held_out_sets(description.info.domains, False),
-            )
+            dataset, folds = description.info.name, plan_folds(settings, description.info.domains)
             for resolved in resolve_methods(settings, workspace):
-                specs = list(runs_of(resolved, description, settings, held_out))
+                specs = list(runs_of(resolved, description, settings, folds))
                 plan = Plan(runs={spec.name: spec.key for spec in specs})
                 sweep.experiments.append(
                     experiment := Experiment.of(dataset, specs[0].method, plan.runs, settings)

@@ -43,7 +43,7 @@ Selection = Literal["training-domain", "leave-one-domain-out", "oracle"]
 Standardize = Literal["backbone", "patch"]
 Borders = Literal["black", "mirror"]
 Metric = Literal["accuracy", "f1", "balanced_accuracy", "auroc"]
-"""The name of a measure. histodg.runs.measures defines them."""
+"""The name of a measure. histodg.targets defines them."""
 
 
 class SettingsGroup(BaseModel):

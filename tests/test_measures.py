@@ -11,10 +11,10 @@ from small import REPOSITORY, result_of, settings_with, train
 from histodg.config import Metric, ReportSettings
 from histodg.errors import DamagedFile
 from histodg.runs import integrity
-from histodg.runs.measures import MEASURES, recalls
 from histodg.runs.predictions import read_predictions, score
 from histodg.runs.record import Checkpoint, RunRecord, best_checkpoint
 from histodg.runs.store import Needs, StoredRun
+from histodg.targets.classes import CLASS_MEASURES, recalls
 
 RELEASED = REPOSITORY / "tests" / "stored" / "format-1"
 TASKS = [(2, 0), (2, 1), (4, None), (9, None)]
@@ -45,7 +45,7 @@ def sample(classes, size=199):
 
 
 def test_the_settings_name_every_measure():
-    assert set(get_args(Metric)) == set(MEASURES)
+    assert set(get_args(Metric)) == set(CLASS_MEASURES)
 
 
 @pytest.mark.parametrize(("classes", "positive"), TASKS)
@@ -53,7 +53,7 @@ def test_scores_are_scikit_learn_s(classes, positive):
     labels, probabilities = sample(classes)
     scores, predicted = score(labels, probabilities, positive), probabilities.argmax(1)
     expected = by_scikit_learn(labels, probabilities, positive)
-    assert {name: scores.of(name) for name in MEASURES} == pytest.approx(expected)
+    assert {name: scores.of(name) for name in CLASS_MEASURES} == pytest.approx(expected)
     assert scores.loss == pytest.approx(metrics.log_loss(labels, probabilities))
     assert scores.confusion == metrics.confusion_matrix(labels, predicted).tolist()
     assert recalls(scores.confusion) == pytest.approx(
@@ -66,7 +66,7 @@ def test_chance_is_the_best_constant_answer(classes, positive):
     labels = sample(classes)[0]
     constants = [np.tile(answer, (len(labels), 1)) for answer in np.eye(classes)]
     expected = [by_scikit_learn(labels, constant, positive) for constant in constants]
-    for name, measure in MEASURES.items():
+    for name, measure in CLASS_MEASURES.items():
         best = max(by_name[name] for by_name in expected)
         assert measure.chance(np.bincount(labels), positive) == pytest.approx(best)
 
@@ -85,7 +85,7 @@ def test_an_absent_class_is_left_out_of_the_means():
 def test_an_undefined_measure_is_left_out_of_means_and_selection():
     negatives = score(np.zeros(4, int), np.array([[0.9, 0.1]] * 4), 1)
     assert (negatives.f1, negatives.auroc, negatives.accuracy) == (None, None, 1)
-    assert [MEASURES[name].chance([4, 0], 1) for name in ("f1", "auroc")] == [None, None]
+    assert [CLASS_MEASURES[name].chance([4, 0], 1) for name in ("f1", "auroc")] == [None, None]
     mixed = score(*sample(2), 1)
     alone = Checkpoint(step=1, losses={}, validation={"a": negatives})
     both = Checkpoint(step=2, losses={}, validation={"a": negatives, "b": mixed})

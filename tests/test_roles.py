@@ -15,12 +15,12 @@ from histodg.deploy import fit
 from histodg.errors import UserError
 from histodg.migrations.applicability import RULES_OF_TWO_DOMAINS
 from histodg.planning.applicability import inapplicable_reasons
-from histodg.planning.roles import Design, roles_of
+from histodg.planning.folds import plan_folds, roles_of
 from histodg.planning.specs import check_settings, plan_features, plan_runs
-from histodg.runs.measures import MEASURES
 from histodg.runs.predictions import score
 from histodg.runs.store import StoredRun
 from histodg.sources.simulator import Simulator
+from histodg.targets.classes import CLASS_MEASURES
 
 FIVE = {"sites": 5}
 ROLES = {"train": ["site_b", "site_c"], "validate": ["site_d"], "test": ["site_a"]}
@@ -75,8 +75,8 @@ def scrambled(_both, tmp_path):
 def test_every_combination_has_a_meaning(domains, trains, held_out):
     settings, names = settings_with(domains=domains), list("0123")
     roles = roles_of(settings, names)
-    assert (roles and "".join(roles.train)) == trains
-    assert list(map("".join, Design.of(settings, names).held_out)) == held_out
+    assert "".join(roles.train) == (trains or "0123")
+    assert ["".join(fold.held_out) for fold in plan_folds(settings, names)] == held_out
 
 
 @pytest.mark.slow
@@ -139,7 +139,7 @@ def test_a_test_domain_touches_neither_weights_nor_choice(five, scrambled, froze
     ours, theirs = (train(workspace, **changes)[0] for workspace in (five, scrambled))
     assert ours.held_out != theirs.held_out
     assert [c.validation for c in ours.checkpoints] == [c.validation for c in theirs.checkpoints]
-    for metric in MEASURES:
+    for metric in CLASS_MEASURES:
         step = ours.best(metric).step
         assert step == theirs.best(metric).step
         weights = [
@@ -159,7 +159,7 @@ def test_fit_honours_the_roles_and_the_measure(five, scrambled):
     patches, choices = patches_of((), "site_d"), set()
     images = [decode(patch.image) for patch in patches]
     labels = np.array([SIMULATOR.info.classes.index(patch.label) for patch in patches])
-    for metric in MEASURES:
+    for metric in CLASS_MEASURES:
         settings = settings_with(**changes, report={"metric": metric, "select_by": "own"})
         ours, theirs = (fit("ERM", settings, workspace) for workspace in (five, scrambled))
         assert np.array_equal(ours.predict(images), theirs.predict(images))

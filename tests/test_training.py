@@ -12,13 +12,13 @@ from small import packed_workspace, result_of, settings_with, train, with_own_st
 from histodg._util.images import decode, encode
 from histodg.models import BACKBONES
 from histodg.planning.specs import plan_runs
-from histodg.runs.measures import MEASURES
 from histodg.runs.predictions import probabilities_of
 from histodg.runs.store import StoredRun
 from histodg.shards.index import Location, read_index
 from histodg.shards.reader import open_reader
 from histodg.sources.simulator import Simulator
 from histodg.sweep.executor import train_runs
+from histodg.targets.classes import CLASS_MEASURES
 from histodg.training.evaluation import Diverged, Evaluator
 from histodg.training.loop import Trainer
 from histodg.training.parts.swad import Swad
@@ -29,7 +29,7 @@ def test_a_run_scores_each_held_out_patch_once_unaugmented_where_selection_needs
     assert [checkpoint.step for checkpoint in record.checkpoints] == [2, 4, 6, 8, 10, 11]
     best = {
         metric: max(record.checkpoints, key=lambda c: c.mean_validation(metric)).step
-        for metric in MEASURES
+        for metric in CLASS_MEASURES
     }
     assert record.chosen_step == best["f1"]
     scored = {checkpoint.step for checkpoint in record.checkpoints if checkpoint.held_out}

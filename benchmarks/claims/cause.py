@@ -8,9 +8,9 @@ import numpy as np
 from scipy.special import softmax
 
 from benchmarks.claims.inputs import Runs
-from histodg.runs.measures import Floats
 from histodg.runs.predictions import score
 from histodg.runs.record import Checkpoint, Roles
+from histodg.targets import Floats
 
 PATIENTS, PATCHES, TRIALS, LEAD = 30, 20, 3, 3.0
 

@@ -9,9 +9,9 @@ import numpy as np
 from scipy.special import expit
 
 from benchmarks.claims.inputs import Runs
-from histodg.runs.measures import Floats
 from histodg.runs.predictions import score, score_without_each_fold
 from histodg.runs.record import Checkpoint, Roles, best_checkpoint
+from histodg.targets import Floats
 
 PATIENTS, VALIDATED, TRIALS, CHECKPOINTS = 100, 20, 3, 10
 LABELS = np.arange(PATIENTS) % 2

@@ -12,8 +12,9 @@ from histodg.analysis.verdict import Verdict, judge
 from histodg.config import ReportSettings
 from histodg.runs import record
 from histodg.runs.collection import Gathered
-from histodg.runs.measures import MEASURES, Floats, Labels
 from histodg.runs.predictions import score
+from histodg.targets import Floats
+from histodg.targets.classes import CLASS_MEASURES, Labels
 
 
 def panel_of(accuracies: Floats) -> Panel:
@@ -88,7 +89,7 @@ class Runs:
         self._records.append(
             record.RunRecord(
                 spec=spec,
-                measures=list(MEASURES),
+                measures=list(CLASS_MEASURES),
                 status="finished",
                 checkpoints=checkpoints,
                 chosen_step=best.step,

@@ -11,7 +11,7 @@ from scipy.special import betaincinv
 
 from histodg.analysis.intervals import LEVEL
 from histodg.analysis.trial_noise import GROSS_RANGE, LARGE_RANGE
-from histodg.runs.measures import Floats
+from histodg.targets import Floats
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from histodg.analysis.selection import Pick, Selector, select
-from histodg.runs.measures import Floats
 from histodg.runs.record import RunRecord
+from histodg.targets import Floats
 
 
 def of_draws(runs: Sequence[RunRecord], domain: str, selector: Selector) -> Pick | None:

@@ -12,7 +12,8 @@ from histodg.analysis.jackknife import known_mean, ratio
 from histodg.analysis.results import Results
 from histodg.analysis.tallies import Tally
 from histodg.config import Metric
-from histodg.runs.measures import Floats, recalls
+from histodg.targets import Floats
+from histodg.targets.classes import recalls
 
 FEW_GROUPS = 5
 

@@ -14,8 +14,8 @@ from histodg.analysis.results import Results
 from histodg.analysis.selection import Pick
 from histodg.analysis.variance import Variance
 from histodg.config import Metric
-from histodg.runs.measures import Floats, mean_defined
 from histodg.runs.record import Checkpoint, RunSpec, Scores
+from histodg.targets import Floats, mean_defined
 
 Cause = Literal["threshold", "signal", "both"]
 

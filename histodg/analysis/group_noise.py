@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from histodg.analysis.variance import Rows, Variance
-from histodg.runs.measures import Floats
+from histodg.targets import Floats
 
 
 @dataclass(frozen=True)

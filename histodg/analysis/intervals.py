@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from histodg.analysis.group_noise import DomainGroups, GroupNoise
 from histodg.analysis.trial_noise import TrialNoise
 from histodg.analysis.variance import LEVEL, Rows, Variance
-from histodg.runs.measures import Floats
+from histodg.targets import Floats
 
 __all__ = ["LEVEL", "Estimate", "Interval", "Panel", "margin"]
 

@@ -7,7 +7,8 @@ so many groups cost no more than few. A score that is undefined is NaN.
 import numpy as np
 from numpy.typing import NDArray
 
-from histodg.runs.measures import Floats, Measure
+from histodg.targets import Floats
+from histodg.targets.classes import ClassMeasure
 
 Counts = NDArray[np.int64]
 
@@ -21,13 +22,13 @@ def known_mean(values: Floats, axis: int = -1) -> Floats:
     return ratio(np.nansum(values, axis), (~np.isnan(values)).sum(axis))
 
 
-def counted_without_each(measure: Measure, by_group: Counts, positive: int | None) -> Floats:
+def counted_without_each(measure: ClassMeasure, by_group: Counts, positive: int | None) -> Floats:
     """Scores without each group, from the groups' confusion matrices in the last three axes."""
     return measure.of_confusion(by_group.sum(-3, keepdims=True) - by_group, positive)
 
 
 def constant_without_each(
-    measure: Measure, class_sizes: Counts, answer: int, positive: int | None
+    measure: ClassMeasure, class_sizes: Counts, answer: int, positive: int | None
 ) -> Floats:
     """Scores a constant answer without each group, from a table of groups × classes."""
     confusions = class_sizes[:, :, None] * (np.arange(class_sizes.shape[1]) == answer)

@@ -8,7 +8,7 @@ from scipy.special import ndtr
 
 from histodg.analysis.intervals import ROUNDING, Panel, margin
 from histodg.analysis.variance import Variance
-from histodg.runs.measures import Floats
+from histodg.targets import Floats
 
 USUAL_TRIALS = 3
 MOST_TRIALS = 30

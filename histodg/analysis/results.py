@@ -18,8 +18,9 @@ from histodg.analysis.tally_store import TallyStore
 from histodg.config import Metric, ReportSettings
 from histodg.errors import UserError
 from histodg.runs.collection import Gathered
-from histodg.runs.measures import MEASURES, Floats, mean_defined
 from histodg.runs.record import Checkpoint
+from histodg.targets import Floats, mean_defined
+from histodg.targets.classes import CLASS_MEASURES
 
 _ScoreOf = Callable[[Pick], float | None]
 
@@ -62,7 +63,9 @@ class Results(Roster):
         self.settings, self.imported = settings, imported
         self.tallies = TallyStore(gathered, cache)
         self.recorded: list[Metric] = [
-            metric for metric in MEASURES if all(metric in run.measures for run in self.records)
+            metric
+            for metric in CLASS_MEASURES
+            if all(metric in run.measures for run in self.records)
         ]
         """The measures that every run took at each validation, and that can therefore select."""
         self._usual: Metric = "f1" if "f1" in self.recorded else "accuracy"
@@ -77,7 +80,7 @@ class Results(Roster):
         self._constants: dict[tuple[str, str, Metric], Floats | None] = {}
         if imported and self.main_metric not in self.recorded:
             raise UserError(
-                f"These runs have neither {MEASURES[self.main_metric].title} nor predictions. "
+                f"These runs have neither {CLASS_MEASURES[self.main_metric].title} nor predictions. "
                 f"Choose --metric {' or '.join(self.recorded)}."
             )
         if settings.selection == "oracle" and any(
@@ -213,7 +216,9 @@ class Results(Roster):
                     if trial not in counts and (rows := self.confusion(pick)):
                         counts[trial] = [sum(row) for row in rows]
             positive = self.specs[dataset].data.positive_label
-            by_trial = [MEASURES[metric].of_constants(sizes, positive) for sizes in counts.values()]
+            by_trial = [
+                CLASS_MEASURES[metric].of_constants(sizes, positive) for sizes in counts.values()
+            ]
             self._constants[key] = np.mean(by_trial, 0) if by_trial else None
         return self._constants[key]
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from histodg.config import Metric, Selection
-from histodg.runs.measures import mean_defined
 from histodg.runs.record import Checkpoint, Part, RunRecord, Scores
+from histodg.targets import mean_defined
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,9 @@ from histodg.analysis.jackknife import (
     ratio,
 )
 from histodg.config import Metric
-from histodg.runs import measures
-from histodg.runs.measures import Floats
+from histodg.targets import Floats
+from histodg.targets.classes import CLASS_MEASURES
+from histodg.targets.classes import recalls as class_recalls
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -28,7 +29,7 @@ STAND_IN_GROUPS = 200
 """Patches of unknown group are dealt into this many, which is as good as one group each."""
 
 MEASURES = ("AUROC", "sensitivity", "specificity", "balanced accuracy", "calibration error")
-_JACKKNIFED = sorted(measures.MEASURES)
+_JACKKNIFED = sorted(CLASS_MEASURES)
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ class Tally:
     def score(self, metric: Metric) -> float:
         if metric == "auroc":
             return self._reported(self.aurocs)
-        return float(measures.MEASURES[metric].of_confusion(self.confusion, self.positive))
+        return float(CLASS_MEASURES[metric].of_confusion(self.confusion, self.positive))
 
     def without_each(self, metric: Metric) -> Floats:
         """Gives the score with each group left out."""
@@ -68,7 +69,7 @@ class Tally:
 
     def constant_without_each(self, metric: Metric, answer: int) -> Floats:
         """Gives the score of always answering one class, with each group left out."""
-        measure = measures.MEASURES[metric]
+        measure = CLASS_MEASURES[metric]
         return constant_without_each(measure, self.class_sizes, answer, self.positive)
 
     @property
@@ -78,7 +79,7 @@ class Tally:
 
     @property
     def recalls(self) -> Floats:
-        return measures.recalls(self.confusion)
+        return class_recalls(self.confusion)
 
     @property
     def calibration_error(self) -> float:
@@ -135,7 +136,7 @@ def tally(table: "pd.DataFrame", positive: int | None, *, by_group: bool = False
         *(auroc_without_each(*one, codes, len(groups)) for one in against_rest), strict=True
     )
     ranked = known_mean(np.array(without), 0) if positive is None else without[positive]
-    each = [measures.MEASURES[metric] for metric in _JACKKNIFED]
+    each = [CLASS_MEASURES[metric] for metric in _JACKKNIFED]
     own = [
         ranked if one.name == "auroc" else counted_without_each(one, counts, positive)
         for one in each

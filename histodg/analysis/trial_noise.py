@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from scipy.special import fdtrc, fdtri
 
 from histodg.analysis.variance import LEVEL, Rows, Variance
-from histodg.runs.measures import Floats
+from histodg.targets import Floats
 
 OWN_SHARE = 1 / 6
 """A method's own trials count for at least this much, since few of them can hide an outlier."""

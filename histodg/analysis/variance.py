@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import stdtrit
 
-from histodg.runs.measures import Floats
+from histodg.targets import Floats
 
 LEVEL = 0.95
 

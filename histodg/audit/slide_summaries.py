@@ -18,6 +18,7 @@ from histodg.config import Settings
 from histodg.dataset import Tiling
 from histodg.embedding.slides import SlideBags
 from histodg.errors import UserError
+from histodg.planning.folds import plan_folds
 from histodg.planning.resolved import ResolvedMethod
 from histodg.planning.specs import runs_of
 from histodg.shards.bags import BagReader
@@ -59,7 +60,7 @@ def _of_embedded(workspace: Workspace, index: Index, settings: Settings) -> Summ
     # The settings may be meant for another dataset, and the bags may be in the remote.
     with suppress(UserError):
         erm = ResolvedMethod.of("ERM", plain, workspace)
-        spec = next(runs_of(erm, index.description, plain, [domains[:1]]))
+        spec = next(runs_of(erm, index.description, plain, plan_folds(plain, domains)))
         bags = SlideBags(erm, plain, workspace, CPU).stored(spec)
         if bags and bags.rows[0].min() >= 0:
             backbone = shortened(plain.train.backbone)

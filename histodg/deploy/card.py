@@ -22,9 +22,9 @@ from histodg.deploy.local.calibration_record import Calibration
 from histodg.embedding.embedder import Precision
 from histodg.errors import UserError
 from histodg.planning.methods import Method
-from histodg.runs.measures import MEASURES, mean_defined
 from histodg.runs.record import RunSpec, Scores
 from histodg.sources import limits
+from histodg.targets import MEASURES, mean_defined
 
 FORMAT = 4
 NOTICE = "For research only. Not validated for diagnosis or any other clinical use."

@@ -22,8 +22,8 @@ from histodg._util.progress import say
 from histodg.config import Settings
 from histodg.dataset import Bag
 from histodg.errors import UserError, require_format
+from histodg.planning.folds import plan_folds
 from histodg.planning.resolved import ResolvedMethod
-from histodg.planning.roles import Design
 from histodg.runs.features import (
     FORMAT,
     BagIndex,
@@ -216,5 +216,5 @@ def parts_of_other_runs(
     resolved: ResolvedMethod, settings: Settings, spec: RunSpec
 ) -> Iterator[FeaturePart]:
     """Yields the parts that are read by the method's runs that hold out other domains."""
-    for domains in Design.of(settings, spec.data.domains).held_out if spec.held_out else ():
-        yield from resolved.feature_parts(spec.model_copy(update={"held_out": domains}))
+    for fold in plan_folds(settings, spec.data.domains) if spec.held_out else ():
+        yield from resolved.feature_parts(spec.model_copy(update={"held_out": fold.held_out}))

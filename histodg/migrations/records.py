@@ -93,7 +93,7 @@ def _planned(
     """Return, by draw and trial, the runs that the settings give the method of `specs`."""
     # These import torch, which a report otherwise does without.
     from histodg.planning.resolved import ResolvedMethod
-    from histodg.planning.specs import runs_of
+    from histodg.planning.specs import final_runs_of
     from histodg.shards.index import Location, read_description
 
     settings = settings.changed(
@@ -104,4 +104,4 @@ def _planned(
     )
     resolved = ResolvedMethod.of(specs[0].method, settings, workspace)
     description = read_description(Location.of(workspace, settings.dataset))
-    return {(s.draw, s.trial): s for s in runs_of(resolved, description, settings, [[]])}
+    return {(s.draw, s.trial): s for s in final_runs_of(resolved, description, settings)}

@@ -2,16 +2,21 @@
 
 from dataclasses import replace
 
-from histodg.runs.record import NEEDS_CLASSES
 from histodg.config import Settings
 from histodg.dataset import Recipe
 from histodg.errors import UserError
 from histodg.planning.datasets import known_domains
+from histodg.planning.folds import count_training_domains, plan_folds
 from histodg.planning.methods import Method
 from histodg.planning.resolved import ResolvedMethod
-from histodg.planning.folds import count_training_domains, plan_folds
 from histodg.planning.spaces import check_hyperparameters
-from histodg.runs.record import NEEDS_FEATURES, NEEDS_FINE_TUNING, NEEDS_PIXELS, NEEDS_TWO_DOMAINS
+from histodg.runs.record import (
+    NEEDS_CLASSES,
+    NEEDS_FEATURES,
+    NEEDS_FINE_TUNING,
+    NEEDS_PIXELS,
+    NEEDS_TWO_DOMAINS,
+)
 from histodg.workspace import Workspace
 
 

@@ -10,12 +10,12 @@ from histodg.errors import UserError
 from histodg.hyperparameters import draw_values
 from histodg.planning.applicability import inapplicable_reasons, resolve_methods
 from histodg.planning.datasets import known_target, registered_source
+from histodg.planning.folds import roles_of
 from histodg.planning.resolved import ResolvedMethod
 from histodg.planning.robust import describe_recipe
-from histodg.planning.folds import roles_of
+from histodg.shards.normalization import Normalization
 from histodg.targets import Classes
 from histodg.targets.classes import CLASS_MEASURES
-from histodg.shards.normalization import Normalization
 from histodg.workspace import Workspace
 from histodg.workspace.catalog import require_dataset
 

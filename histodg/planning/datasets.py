@@ -1,11 +1,11 @@
 """What is known of the settings' dataset, also before its shards are built, or built again."""
 
-from histodg.targets import Target
 from histodg.config import Settings
 from histodg.dataset import SMALL_SUFFIX, DatasetInfo
 from histodg.shards.index import DESCRIPTION_FILE, Location, read_description
 from histodg.sources.fingerprint import Source
 from histodg.sources.simulator import Simulator
+from histodg.targets import Target
 from histodg.workspace import Workspace
 from histodg.workspace.catalog import DEMO
 

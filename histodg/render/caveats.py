@@ -12,7 +12,7 @@ from histodg.analysis.verdict import Verdict
 from histodg.render.entries import case
 from histodg.render.phrases import points_from
 from histodg.render.table import OWN_SETTINGS, TEST_BATCHES
-from histodg.runs.measures import MEASURES
+from histodg.targets import MEASURES
 
 MOST_NAMED = 4
 

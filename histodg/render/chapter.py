@@ -12,7 +12,7 @@ from histodg.render.paper import paper_table
 from histodg.render.scores import domain_table
 from histodg.render.table import Table
 from histodg.render.verdict import Wording
-from histodg.runs.measures import MEASURES
+from histodg.targets import MEASURES
 
 
 @dataclass(frozen=True)

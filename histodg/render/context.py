@@ -15,8 +15,8 @@ from histodg.analysis.roster import RUN_NAME
 from histodg.migrations.warnings import without_slide_name
 from histodg.render.entries import case, dataset_label, is_settled
 from histodg.render.table import OWN_SETTINGS, Table, words
-from histodg.runs.measures import MEASURES
 from histodg.runs.record import Protocol, Roles, RunRecord
+from histodg.targets import MEASURES
 
 
 def redactor(results: Results) -> Callable[[str], str]:

@@ -35,7 +35,7 @@ from histodg.render.table import (
     time_text,
     words,
 )
-from histodg.runs.measures import MEASURES, mean_defined
+from histodg.targets import MEASURES, mean_defined
 
 BLANK = TableEntry("")
 

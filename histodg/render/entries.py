@@ -18,7 +18,7 @@ from histodg.render.table import (
     percent,
     words,
 )
-from histodg.runs.measures import MEASURES
+from histodg.targets import MEASURES
 
 AVERAGE = "average"
 CHANCE = "chance"

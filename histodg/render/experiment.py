@@ -16,7 +16,7 @@ from histodg.render.formats import (
 )
 from histodg.render.scores import domain_table, scores_csv
 from histodg.runs.collection import read_metrics_folder
-from histodg.runs.measures import mean_defined
+from histodg.targets import mean_defined
 
 
 def report_experiment(metrics: Path, settings: ReportSettings) -> None:

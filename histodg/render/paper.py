@@ -20,7 +20,7 @@ from histodg.render.entries import (
     score_entry,
 )
 from histodg.render.table import Table, TableEntry, percent, shaded, words
-from histodg.runs.measures import MEASURES
+from histodg.targets import MEASURES
 
 PUBLISHED: tuple[Metric, ...] = ("accuracy", "f1")
 CREDIT = (

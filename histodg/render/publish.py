@@ -28,7 +28,7 @@ from histodg.render.row_keys import RowKeys
 from histodg.render.scores import scores_csv
 from histodg.render.table import Table
 from histodg.render.verdict import Wording
-from histodg.runs.measures import MEASURES
+from histodg.targets import MEASURES
 from histodg.workspace import Workspace
 
 TITLE = "Domain generalization report"

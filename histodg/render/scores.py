@@ -22,7 +22,7 @@ from histodg.render.entries import (
 )
 from histodg.render.formats import Field, csv_text
 from histodg.render.table import Table, TableEntry, percent, shaded, words
-from histodg.runs.measures import MEASURES
+from histodg.targets import MEASURES
 
 
 def _held_out(results: Results) -> str:

@@ -14,7 +14,7 @@ from histodg.render.caveats import MOST_NAMED, caveats
 from histodg.render.entries import measure_title
 from histodg.render.phrases import briefly, interval_of, points_from
 from histodg.render.table import time_text
-from histodg.runs.measures import MEASURES
+from histodg.targets import MEASURES
 
 CAUSES = {
     "threshold": (

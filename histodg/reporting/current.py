@@ -53,7 +53,7 @@ def _planned(
     """Plan the runs of `like`'s dataset and method, with nothing held out."""
     # These import torch, which a report otherwise does without.
     from histodg.planning.resolved import ResolvedMethod
-    from histodg.planning.specs import runs_of
+    from histodg.planning.specs import final_runs_of
     from histodg.shards.index import Location, read_description
 
     settings = settings.changed(
@@ -61,4 +61,4 @@ def _planned(
     )
     resolved = ResolvedMethod.of(like.method, settings, workspace)
     description = read_description(Location.of(workspace, like.dataset))
-    return {(s.draw, s.trial): s for s in runs_of(resolved, description, settings, [[]])}
+    return {(s.draw, s.trial): s for s in final_runs_of(resolved, description, settings)}

@@ -15,12 +15,12 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from pyarrow import parquet
 
-from histodg.targets import Classes, Target
-from histodg.targets.base import Predictions, Truth
 from histodg._util.files import write_bytes
 from histodg.errors import DamagedFile, require_format
 from histodg.runs.integrity import CHECKSUM_KEY, UNSEALED, is_whole, sealed
 from histodg.runs.record import Scores
+from histodg.targets import Classes, Target
+from histodg.targets.base import Predictions, Truth
 
 FORMAT = 1
 FOLDS = 5

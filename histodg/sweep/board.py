@@ -16,9 +16,9 @@ from histodg._util import progress
 from histodg._util.progress import counted, duration, say
 from histodg.render.formats import printable
 from histodg.render.table import Table, words
-from histodg.runs.measures import MEASURES
 from histodg.sweep.heartbeat import BEAT_SECONDS, Heartbeat, read_heartbeats
 from histodg.sweep.work_list import WorkList
+from histodg.targets import MEASURES
 
 HEADER = ["worker", "run", "done", "speed", "validation", "left"]
 LONGEST_PAUSE = 20

@@ -15,13 +15,13 @@ from histodg.algorithms.distributed import join_world
 from histodg.render.formats import text_table
 from histodg.render.table import Table, TableEntry, words
 from histodg.runs.finder import RunFinder
-from histodg.runs.measures import MEASURES
 from histodg.runs.record import RunSpec
 from histodg.runs.store import Needs
 from histodg.shards.current import why_stale
 from histodg.sweep.experiments import experiments_with
 from histodg.sweep.leases import Devices
 from histodg.sweep.request import SweepRequest
+from histodg.targets import MEASURES
 from histodg.training.evaluation import GROUP_SIZE
 from histodg.training.runner import Runner
 from histodg.workspace import Workspace

@@ -6,19 +6,19 @@ from histodg.config import Settings
 from histodg.dataset import SMALL_SUFFIX
 from histodg.planning.applicability import inapplicable_reasons, resolve_methods
 from histodg.planning.datasets import kind_of, known_domains
+from histodg.planning.folds import plan_folds
 from histodg.planning.resolved import ResolvedMethod
-from histodg.planning.roles import Design
 from histodg.planning.specs import plan_runs
 from histodg.render.formats import text_table
 from histodg.render.table import Table, TableEntry, words
 from histodg.runs.finder import RunFinder
-from histodg.runs.measures import MEASURES
 from histodg.runs.store import Needs
 from histodg.shards.current import resharding_warning, why_stale
 from histodg.sources.misread import require_read_correctly
 from histodg.sweep.executor import warn_of_retraining
 from histodg.sweep.experiments import require_hyperparameters_used
 from histodg.sweep.request import SweepRequest
+from histodg.targets import MEASURES
 from histodg.workspace import Workspace
 from histodg.workspace.catalog import dataset_names, require_dataset
 
@@ -35,7 +35,7 @@ def describe_plan(workspace: Workspace, request: SweepRequest, screen: bool = Fa
             methods = [each.method.name for each in resolved]
             notes |= dict.fromkeys(_brought(each) for each in resolved if each.method.recipe)
             domains, sweep = _domains(workspace, settings), settings.sweep
-            each = len(Design.of(settings, domains).held_out)
+            each = len(plan_folds(settings, domains))
             planned = len(methods) * each * sweep.draws * sweep.trials
             done = _count_finished(workspace, settings) if data == "packed" else 0
             label = " ".join([dataset, *(f"{name}={value}" for name, value in changes.items())])

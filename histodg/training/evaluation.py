@@ -8,11 +8,11 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from histodg.targets.base import Predictions, Truth
 from histodg.algorithms import ALGORITHMS
 from histodg.planning.methods import Method
 from histodg.runs.predictions import score_each, score_without_each_fold
 from histodg.runs.record import Part, Scores
+from histodg.targets.base import Predictions, Truth
 from histodg.training.order import Rows
 from histodg.training.rows import RunRows
 

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from histodg._util.files import write_bytes
 from histodg._util.progress import say
-from histodg.runs.measures import MEASURES
 from histodg.runs.record import Checkpoint, Timings, best_checkpoint
+from histodg.targets import MEASURES
 from histodg.training.parts.swad import Weights
 
 

@@ -56,7 +56,9 @@ class DomainOrder:
         if not balance:
             strata = np.zeros_like(strata)
         self.streams = [
-            Stream(rows[strata == stratum], shards[strata == stratum], seed_from(seed, int(stratum)))
+            Stream(
+                rows[strata == stratum], shards[strata == stratum], seed_from(seed, int(stratum))
+            )
             for stratum in np.unique(strata)
         ]
 

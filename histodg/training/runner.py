@@ -24,12 +24,12 @@ from histodg.planning.recorded_settings import settings_of_run
 from histodg.planning.specs import ResolvedMethod
 from histodg.planning.twins import announce
 from histodg.runs.features import EmbeddingStats, FeaturePart
-from histodg.targets import MEASURES
 from histodg.runs.predictions import write_predictions
 from histodg.runs.record import Environment, RunRecord, RunSpec
 from histodg.runs.store import StoredRun
 from histodg.shards.index import Index, Location, read_index
 from histodg.shards.streaming import open_or_stream
+from histodg.targets import MEASURES
 from histodg.training.bags.cache import BagCache
 from histodg.training.bags.rows import BagRows
 from histodg.training.frozen.features import PatchFeatures

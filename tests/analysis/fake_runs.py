@@ -5,7 +5,6 @@ import pandas as pd
 
 from histodg._util.files import seed_from
 from histodg.runs.collection import Gathered
-from histodg.runs.measures import MEASURES
 from histodg.runs.predictions import score, write_predictions
 from histodg.runs.record import (
     Checkpoint,
@@ -19,6 +18,7 @@ from histodg.runs.record import (
     Scores,
     Timings,
 )
+from histodg.targets.classes import CLASS_MEASURES
 
 DOMAINS = ("a", "b", "c")
 
@@ -70,7 +70,7 @@ def make_spec(method="ERM", held_out="a", *, domains=DOMAINS, fingerprint="f" * 
 def record_of(spec, checkpoints, status="finished", seconds=10, warnings=()):
     return RunRecord(
         spec=spec,
-        measures=list(MEASURES),
+        measures=list(CLASS_MEASURES),
         status=status,
         checkpoints=checkpoints,
         chosen_step=None,

@@ -16,9 +16,9 @@ from histodg.analysis.evidence import read_evidence
 from histodg.analysis.results import Results
 from histodg.config import ReportSettings
 from histodg.runs.collection import Gathered
-from histodg.runs.measures import MEASURES
 from histodg.runs.predictions import score, score_without_each_fold
 from histodg.runs.record import Checkpoint
+from histodg.targets.classes import CLASS_MEASURES
 
 
 def compared(gathered, baseline="ERM", imported=False, **settings):
@@ -55,7 +55,7 @@ def sweep_of(methods, *, trials=3, released=False, label_of=lambda domain, index
         validation = {d: scores(index % 2, predict(index % 2)) for d in spec.training_domains}
         held_out = {domain: {"all": scores(labels, p)}}
         last = Checkpoint(step=200, losses={}, validation=validation, held_out=held_out)
-        measures = ["accuracy", "f1"] if released else list(MEASURES)
+        measures = ["accuracy", "f1"] if released else list(CLASS_MEASURES)
         records.append(record_of(spec, [last]).model_copy(update={"measures": measures}))
         tables[spec.name] = pd.DataFrame(
             {"step": 200, "domain": domain, "key": index, "part": "in", "label": labels}
@@ -65,7 +65,7 @@ def sweep_of(methods, *, trials=3, released=False, label_of=lambda domain, index
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("metric", MEASURES)
+@pytest.mark.parametrize("metric", CLASS_MEASURES)
 @pytest.mark.parametrize("part", ["all", "in"])
 def test_what_was_planted_is_found_under_every_measure(metric, part):
     skills = {"ERM": 0.8, "ARM": 0.8, "IGA": -0.2, "StainAug": 1.7, "SSL": 1.71}

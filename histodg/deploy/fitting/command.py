@@ -10,7 +10,7 @@ from histodg.deploy.fitting.final_runs import final_settings, fit, require_savab
 from histodg.deploy.model import Model, another_model
 from histodg.errors import UserError
 from histodg.planning.checks import require_hyperparameters
-from histodg.planning.specs import ResolvedMethod, runs_of
+from histodg.planning.specs import ResolvedMethod, final_runs_of
 from histodg.plugins import reload_plugins
 from histodg.shards.current import current_index
 from histodg.workspace import Workspace
@@ -50,7 +50,7 @@ def fit_model(
     description = current_index(workspace, chosen.dataset).description
     # `save` would refuse it too, but only after the training.
     if file and earlier:
-        runs = runs_of(resolved, description, chosen, [[]])
+        runs = final_runs_of(resolved, description, chosen)
         if earlier.spec.key not in {run.key for run in runs}:
             raise another_model(file, earlier)
     model = fit(method, chosen, workspace)

@@ -10,14 +10,14 @@ from histodg.defaults import DEMO
 from histodg.deploy.card import HeldOut
 from histodg.errors import UserError
 from histodg.migrations.records import settings_of_old_runs
+from histodg.planning.folds import plan_folds
 from histodg.planning.recorded_settings import settings_of_run
-from histodg.planning.roles import Design
 from histodg.planning.specs import ResolvedMethod, runs_of
 from histodg.runs.finder import RunFinder
-from histodg.runs.measures import MEASURES, mean_defined
 from histodg.runs.record import Checkpoint, RunRecord, RunSpec, Scores
 from histodg.runs.store import StoredRun, stored_keys
 from histodg.shards.index import Description
+from histodg.targets import MEASURES, mean_defined
 from histodg.workspace import Workspace
 
 MOST_TRIALS = 20
@@ -33,14 +33,14 @@ def held_out_scores(
     found by their keys, so that their data, weights and code are the fit's too.
     """
     try:
-        held_out = Design.of(settings, description.info.domains).held_out
+        folds = plan_folds(settings, description.info.domains)
     except UserError:  # one domain, and none to test on
         return None
     keys = []
     for extra_runs in (False, True):
         sweep = {"trials": MOST_TRIALS, "leave_one_domain_out": extra_runs}
         longer = settings.model_copy(update={"sweep": settings.sweep.model_copy(update=sweep)})
-        keys += [spec.key for spec in runs_of(resolved, description, longer, held_out)]
+        keys += [spec.key for spec in runs_of(resolved, description, longer, folds)]
 
     draws: dict[tuple[int, str], dict[int, Checkpoint | None]] = defaultdict(dict)
     for record in RunFinder(workspace).records(keys):

@@ -18,16 +18,16 @@ from histodg.errors import UserError
 from histodg.models import Backbone, whole_weights
 from histodg.planning.checks import check_selectable
 from histodg.planning.datasets import registered_source
+from histodg.planning.folds import final_fold
 from histodg.planning.robust import describe_recipe
-from histodg.planning.roles import roles_of
-from histodg.planning.specs import ResolvedMethod, resolve_methods, runs_of
+from histodg.planning.specs import ResolvedMethod, final_runs_of, resolve_methods
 from histodg.plugins import reload_plugins
-from histodg.runs.measures import MEASURES
 from histodg.runs.record import Checkpoint, RunRecord, RunSpec
 from histodg.runs.store import StoredRun
 from histodg.shards.index import Location, read_description
 from histodg.stain.normalizers import read_reference
 from histodg.sweep.executor import train_runs
+from histodg.targets import MEASURES
 from histodg.workspace import Workspace
 from histodg.workspace.catalog import require_dataset
 from histodg.workspace.template import require_upgraded
@@ -46,14 +46,13 @@ def fit(method: str, settings: Settings | None = None, workspace: Workspace | No
     settings = final_settings(method, settings or load_settings(workspace.params))
     require_dataset(workspace, settings.dataset)
     description = read_description(Location.of(workspace, settings.dataset))
-    roles = roles_of(settings, description.info.domains)
-    training = roles.train if roles else description.info.domains
+    training = final_fold(settings, description.info.domains).training
     (resolved,) = resolve_methods(settings, workspace, len(training))
     require_savable(resolved)
     _say_what_was_chosen(settings, resolved)
     resolved.backbone.check()
     check_selectable(settings, workspace)
-    specs = list(runs_of(resolved, description, settings, held_out=[[]]))
+    specs = list(final_runs_of(resolved, description, settings))
     held_out = held_out_scores(resolved, description, settings, workspace)
     if held_out is None and (warning := unlike_the_runs(specs[0], settings, workspace)):
         say(f"warning: {warning}")

@@ -19,7 +19,7 @@ from histodg.deploy.overlap import find_overlap
 from histodg.errors import UserError
 from histodg.render.formats import printable, text_table
 from histodg.render.table import NOTHING, Table, TableEntry, percent, points, words
-from histodg.runs.measures import Floats
+from histodg.targets import Floats
 from histodg.workspace import Workspace
 
 LEAST_PATIENTS = 5

@@ -11,11 +11,12 @@ from scipy.special import stdtrit
 from histodg.analysis.intervals import LEVEL, Interval
 from histodg.analysis.jackknife import Counts, auroc_without_each, known_mean, ratio
 from histodg.analysis.tallies import CALIBRATION_BINS, Tally, tally
-from histodg.runs.measures import MEASURES, Floats, recalls
 from histodg.runs.predictions import score
+from histodg.targets import Floats
+from histodg.targets.classes import CLASS_MEASURES, recalls
 
 TITLES = {
-    **{str(name): measure.title for name, measure in MEASURES.items()},
+    **{str(name): measure.title for name, measure in CLASS_MEASURES.items()},
     "sensitivity": "sensitivity",
     "specificity": "specificity",
 }
@@ -193,7 +194,7 @@ def _counted_measures(
 def _of_matrices(matrices: Counts, positive: int | None) -> dict[str, Floats]:
     values = {
         str(name): measure.of_confusion(matrices, positive)
-        for name, measure in MEASURES.items()
+        for name, measure in CLASS_MEASURES.items()
         if not measure.needs_probabilities
     }
     values["sensitivity"], values["specificity"] = _rates(matrices, positive)

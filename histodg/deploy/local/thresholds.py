@@ -9,7 +9,7 @@ from scipy.special import betainc, betaincinv, expit, log_softmax, logit, ndtr
 
 from histodg.analysis.intervals import LEVEL, Interval
 from histodg.deploy.local.scores import Labels
-from histodg.runs.measures import Floats
+from histodg.targets import Floats
 
 CUTS = 201
 TEMPERATURES = (0.05, 100.0)
