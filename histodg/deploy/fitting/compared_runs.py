@@ -52,7 +52,7 @@ def held_out_scores(
         if selected := _selected(checkpoints, domain, settings):
             trials[trial][domain] = selected
 
-    domains = [domain for together in held_out for domain in together]
+    domains = [domain for fold in folds for domain in fold.held_out]
     whole = [trial for trial in trials.values() if len(trial) == len(domains)]
     if not whole:
         return None
