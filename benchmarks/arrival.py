@@ -39,7 +39,7 @@ from histodg.shards.splits import split_domain
 from histodg.sources.simulator import Simulator
 from histodg.training.runner import Runner
 from histodg.workspace import Workspace
-from histodg.workspace.scaffold import create_workspace
+from histodg.workspace.template import create_workspace
 
 SEEDS = (2, 3)
 """The check was designed on 0 and 1."""

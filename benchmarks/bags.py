@@ -23,7 +23,7 @@ from histodg.shards.bags import BagReader
 from histodg.shards.index import FORMAT
 from histodg.training.order import Rows
 from histodg.training.runner import Runner
-from histodg.workspace.scaffold import create_workspace
+from histodg.workspace.template import create_workspace
 
 ROWS, WIDTH, SITES = 5000, 768, 4
 

@@ -16,7 +16,7 @@ from histodg.shards.bags import BagSample, write_bags
 from histodg.shards.index import Location
 from histodg.sources.bags.feature_files import read_bag
 from histodg.workspace import Workspace
-from histodg.workspace.scaffold import create_workspace
+from histodg.workspace.template import create_workspace
 
 NAME = "slides"
 TISSUES = 8

@@ -21,7 +21,7 @@ from histodg.sources.simulator import Simulator
 from histodg.training.loop import Trainer
 from histodg.training.runner import Runner
 from histodg.workspace import Workspace
-from histodg.workspace.scaffold import create_workspace
+from histodg.workspace.template import create_workspace
 
 DOMAINS, SLIDES = 4, 10
 

@@ -18,8 +18,7 @@ import numpy as np
 from PIL import Image
 
 from histodg._util.parallel import available_cores
-from histodg.audit.duplicates import duplicate_sets
-from histodg.audit.hashes import SIDE, Hashes, near_clusters
+from histodg.audit.duplicates import SIDE, Hashes, duplicate_sets, near_clusters
 from histodg.sources.folders import is_image, walk
 from histodg.sources.images import open_image, to_rgb
 

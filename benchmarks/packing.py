@@ -27,7 +27,7 @@ import psutil
 from histodg._util.images import encode
 from histodg._util.parallel import available_cores, map_in_parallel, tick
 from histodg.shards.index import FORMAT, Location, read_description
-from histodg.workspace.scaffold import create_workspace
+from histodg.workspace.template import create_workspace
 
 DOMAINS = 4
 SLIDES = 100

@@ -31,7 +31,7 @@ from histodg.training.evaluation import GROUP_SIZE
 from histodg.training.patches.rows import PatchRows
 from histodg.workspace import Workspace
 from histodg.workspace.remote import address
-from histodg.workspace.scaffold import create_workspace
+from histodg.workspace.template import create_workspace
 
 SHARDS, PATCHES, BATCH, SIDE = 35, 62, 2, 64
 INFO = DatasetInfo(

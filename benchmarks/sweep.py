@@ -51,7 +51,7 @@ from histodg.sweep.work_list import Experiment
 from histodg.targets.classes import CLASS_MEASURES
 from histodg.workspace import Workspace
 from histodg.workspace.dvc import build_shards, stage_environment
-from histodg.workspace.scaffold import create_workspace
+from histodg.workspace.template import create_workspace
 
 CHECKPOINTS = 26
 HELD_OUT_PATCHES = 1000

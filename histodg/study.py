@@ -42,7 +42,7 @@ class Study:
     @classmethod
     def create(cls, folder: str | Path) -> Self:
         """Write a new workspace into a new or empty folder, as `histodg init` does."""
-        from histodg.workspace.scaffold import create_workspace
+        from histodg.workspace.template import create_workspace
 
         return cls(create_workspace(Path(folder).expanduser()).root)
 
@@ -159,7 +159,7 @@ class Study:
         `out` is a folder for the report's files.
         """
         from histodg.reporting.command import make_report
-        from histodg.sweep.gather import gather_runs
+        from histodg.sweep.history import gather_runs
 
         # Without importing plug-ins, and so torch, where a plain report needs neither.
         workspace = self._with_plugins() if options.get("current") else self._upgraded()

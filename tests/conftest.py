@@ -49,7 +49,7 @@ def real_data():
 @pytest.fixture
 def workspace(tmp_path, monkeypatch):
     """A new workspace, which is also the current folder."""
-    from histodg.workspace.scaffold import create_workspace
+    from histodg.workspace.template import create_workspace
 
     created = create_workspace(tmp_path / "wörk space")
     monkeypatch.chdir(created.root)

@@ -13,7 +13,7 @@ from histodg.shards.index import Location
 from histodg.shards.pack import pack_dataset
 from histodg.sources.simulator import Simulator
 from histodg.training.runner import Runner
-from histodg.workspace.scaffold import create_workspace
+from histodg.workspace.template import create_workspace
 
 REPOSITORY = Path(__file__).parent.parent
 SMALL = {

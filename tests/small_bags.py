@@ -12,7 +12,7 @@ from histodg.planning.specs import plan_runs
 from histodg.shards.bags import BagSample, write_bags
 from histodg.shards.index import Location
 from histodg.training.runner import Runner
-from histodg.workspace.scaffold import create_workspace
+from histodg.workspace.template import create_workspace
 
 WIDTH = 12
 INFO = DatasetInfo(

@@ -19,7 +19,7 @@ from histodg.embedding.slides import SlideBags
 from histodg.planning.specs import ResolvedMethod
 from histodg.shards.bags import BagReader
 from histodg.sources.slides import tiles as slide_tiles
-from histodg.workspace.scaffold import create_workspace
+from histodg.workspace.template import create_workspace
 
 pytestmark = pytest.mark.slow
 

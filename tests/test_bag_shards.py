@@ -10,9 +10,8 @@ from histodg.dataset import Bag, DatasetInfo
 from histodg.errors import UserError
 from histodg.shards import bags
 from histodg.shards.bags import BagReader, BagSample, write_bags
-from histodg.shards.cache import Cache
 from histodg.shards.index import Location, read_index
-from histodg.shards.streaming import StreamingReader
+from histodg.shards.streaming import Cache, StreamingReader
 
 INFO = DatasetInfo(
     name="b", domains=["a", "b"], classes=["x", "y"], positive="y", size=0, kind="bags", width=64

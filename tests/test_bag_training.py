@@ -14,16 +14,15 @@ from histodg.algorithms import ALGORITHMS
 from histodg.algorithms.distributed import World, on_cpu_ranks
 from histodg.errors import UserError
 from histodg.planning.applicability import inapplicable_reasons
-from histodg.planning.bags import NEEDS_IMAGES
+from histodg.planning.resolved import NEEDS_IMAGES
 from histodg.planning.specs import plan_features, plan_runs
 from histodg.runs.store import StoredRun
-from histodg.shards.cache import Cache
-from histodg.shards.streaming import StreamingReader
+from histodg.shards.streaming import Cache, StreamingReader
 from histodg.sweep.request import SLIDES_SETTINGS
 from histodg.training import loop, runner
+from histodg.training.rows import split_bags
 from histodg.training.runner import Runner
-from histodg.training.splits import split_bags
-from histodg.workspace.scaffold import create_workspace
+from histodg.workspace.template import create_workspace
 
 RULES = [name for name, rule in ALGORITHMS.items().items() if not rule.needs_pixels]
 GUIDE = (REPOSITORY / "docs" / "guides" / "plugins.md").read_text("utf-8")

@@ -11,7 +11,7 @@ from histodg.migrations.settings import with_new_settings
 from histodg.planning.resolved import ResolvedMethod
 from histodg.sweep.plan import Sweep
 from histodg.sweep.request import make_request
-from histodg.workspace.scaffold import create_workspace
+from histodg.workspace.template import create_workspace
 
 DINO = "facebook/dinov2-small"
 TRAINING = "train.backbone train.frozen train.input_size train.steps sweep.draws sweep.trials"

@@ -10,8 +10,8 @@ from scipy.spatial.distance import cosine
 
 from histodg.config import ShardSettings
 from histodg.diagnosis.command import diagnose_dataset
-from histodg.diagnosis.encoders import label_from_site, rate_encoder, robustness_index
 from histodg.diagnosis.presentation import print_diagnosis
+from histodg.diagnosis.shifts import label_from_site, rate_encoder, robustness_index
 from histodg.errors import UserError
 from histodg.shards.index import Location, read_index
 from histodg.shards.pack import pack_dataset
@@ -36,7 +36,7 @@ def features_of(sample, site=0, label=0, patient=0):
 
 
 def test_the_robustness_index_is_that_of_its_formula(monkeypatch):
-    monkeypatch.setattr("histodg.diagnosis.encoders.QUERIES_AT_ONCE", 25)
+    monkeypatch.setattr("histodg.diagnosis.shifts.QUERIES_AT_ONCE", 25)
     sample = cohort(30)
     features = features_of(sample, site=0.4, label=0.4, patient=1)
     sites, labels, groups = (pd.factorize(sample[c])[0] for c in ("domain", "label", "group"))

@@ -21,12 +21,11 @@ from typer import Typer
 from typer.testing import CliRunner
 
 from histodg.algorithms import ALGORITHMS
-from histodg.cli.export import export as export_command
+from histodg.cli.models import export as export_command
 from histodg.deploy import Model, fit
-from histodg.deploy.card import NOTICE, BagInput
+from histodg.deploy.card import NOTICE, BagInput, Calibration
 from histodg.deploy.export import onnx_file
 from histodg.deploy.export.command import export
-from histodg.deploy.local.calibration_record import Calibration
 from histodg.errors import UserError
 from histodg.shards.index import Location, read_index
 from histodg.shards.reader import open_reader

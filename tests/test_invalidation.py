@@ -25,7 +25,7 @@ from histodg.sources.add import add_dataset
 from histodg.sources.reading import open_source
 from histodg.sources.simulator import Simulator
 from histodg.workspace import Workspace
-from histodg.workspace.scaffold import create_workspace
+from histodg.workspace.template import create_workspace
 from histodg.workspace.watched import write_digests
 
 RULE = """

@@ -22,7 +22,7 @@ from histodg.deploy.local import commands
 from histodg.sources.archives import temporary_unpack_folder
 from histodg.sources.listing import Listing
 from histodg.workspace.catalog import write_catalog
-from histodg.workspace.scaffold import create_workspace
+from histodg.workspace.template import create_workspace
 
 NAMES = ["a", "H20.1040", "süb b", "Crohn's", "007", "x_1-2"]
 FORMS = {

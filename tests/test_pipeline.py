@@ -23,8 +23,7 @@ from histodg.planning.specs import plan_runs
 from histodg.runs.predictions import probabilities_of, read_predictions
 from histodg.runs.store import StoredRun
 from histodg.sources.simulator import Simulator
-from histodg.workspace.scaffold import create_workspace
-from histodg.workspace.template import PIPELINE_FILES, STARTING_FILES
+from histodg.workspace.template import PIPELINE_FILES, STARTING_FILES, create_workspace
 
 pytestmark = pytest.mark.slow
 

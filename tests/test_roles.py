@@ -13,7 +13,7 @@ from histodg._util.images import decode, encode
 from histodg.algorithms import ALGORITHMS
 from histodg.deploy import fit
 from histodg.errors import UserError
-from histodg.migrations.applicability import RULES_OF_TWO_DOMAINS
+from histodg.migrations.runs import RULES_OF_TWO_DOMAINS
 from histodg.planning.applicability import inapplicable_reasons
 from histodg.planning.folds import plan_folds, roles_of
 from histodg.planning.specs import check_settings, plan_features, plan_runs

@@ -8,8 +8,13 @@ from histodg._util.git import git
 from histodg._util.yaml_text import parse_yaml, read_yaml
 from histodg.config import load_settings
 from histodg.errors import UserError
-from histodg.migrations.settings import REPLACED_BY_ROBUST, _names, _with_setting
-from histodg.migrations.templates import released_edition, released_files
+from histodg.migrations.settings import (
+    REPLACED_BY_ROBUST,
+    _names,
+    _with_setting,
+    released_edition,
+    released_files,
+)
 from histodg.shards.current import why_stale
 from histodg.workspace import upgrade
 from histodg.workspace.template import (

@@ -7,7 +7,7 @@ scores as chance does, so on average it is 2 points below them.
 import numpy as np
 
 from benchmarks.claims.inputs import panel_of
-from histodg.analysis.collapses import count_collapses
+from histodg.analysis.comparison import count_collapses
 from histodg.analysis.trial_noise import erratic
 from histodg.analysis.verdict import choose
 

@@ -1,4 +1,4 @@
-"""Atomic writes, digests and safe file names."""
+"""Writes files atomically, and links, hashes and names them."""
 
 import hashlib
 import json
@@ -111,3 +111,10 @@ def slug(name: str) -> str:
     """A file name for a user's label. Different labels get different names on any file system."""
     safe = re.sub(r"[^a-z0-9_-]+", "_", name.lower())[:60]
     return name if safe == name else f"{safe}-{digest(name)[:6]}"
+
+
+def link_or_copy(source: str | Path, copy: str | Path) -> None:
+    try:
+        os.link(Path(source).resolve(), copy)
+    except OSError:  # another file system, or one without links
+        shutil.copyfile(source, copy)

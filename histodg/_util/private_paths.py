@@ -1,6 +1,7 @@
 """Keeping absolute paths, which can name a user or a patient, out of what is handed on."""
 
 import re
+from collections.abc import Iterable
 
 from histodg._util.files import digest
 
@@ -30,3 +31,13 @@ def shortened(name: str) -> str:
 
 def is_shortened(name: object) -> bool:
     return isinstance(name, str) and bool(_SHORTENED.fullmatch(name))
+
+
+_PATH_IN_TEXT = re.compile(r"(?<![\w./~)\]<-])(/[^\s/'\"`]+){2,}(?<![.,;:)])")
+
+
+def redact(text: str, names: Iterable[str] = ()) -> str:
+    """Shorten every absolute path in a sentence. Only those among `names` may hold spaces."""
+    for name in names:
+        text = text.replace(name, shortened(name))
+    return _PATH_IN_TEXT.sub(lambda match: shortened(match[0]), text)

@@ -8,7 +8,7 @@ from histodg._util.private_paths import shortened
 from histodg._util.progress import counted
 from histodg.errors import UserError, unknown
 from histodg.hyperparameters import Value
-from histodg.migrations.components import guess_components
+from histodg.migrations.runs import guess_components
 from histodg.runs.collection import Gathered
 from histodg.runs.record import RunRecord, RunSpec
 

@@ -13,9 +13,8 @@ from pydantic_core import to_jsonable_python
 
 from histodg.analysis.compared import names_its_backbone, recipe_of, value_text
 from histodg.hyperparameters import Value
-from histodg.migrations.components import guess_components
-from histodg.runs.components import BACKBONE, Components
-from histodg.runs.record import RunRecord, RunSpec
+from histodg.migrations.runs import guess_components
+from histodg.runs.record import BACKBONE, Components, RunRecord, RunSpec
 
 MAY_DIFFER = ("dataset", "method", "data.variant", "held_out", "draw", "trial")
 """These say which cell of the table a run belongs to."""

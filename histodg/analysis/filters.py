@@ -1,17 +1,30 @@
 """Choosing runs by dataset, method and `--where`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
 from histodg._util.wording import listing
 from histodg.analysis.compared import PROTOCOL_FIELDS, value_text
 from histodg.analysis.facets import Facet, facets_of
 from histodg.analysis.roster import RUN_NAME
-from histodg.analysis.spelling import as_recorded
 from histodg.errors import UserError, unknown
 from histodg.hyperparameters import Value
 from histodg.runs.collection import Gathered
 from histodg.runs.record import RunRecord, RunSpec
+
+
+def as_recorded(name: str, recorded: Collection[str], kind: str) -> str:
+    """Finds a method's recorded name. Parts may be in any order and case, and may omit ERM."""
+    if name in recorded:
+        return name
+    alike = [other for other in recorded if _parts(other) == _parts(name)]
+    if len(alike) != 1:
+        raise unknown(kind, name, sorted(recorded))
+    return alike[0]
+
+
+def _parts(name: str) -> set[str]:
+    return {part.strip().lower() for part in name.split("+")} - {"erm"}
 
 
 def narrow(

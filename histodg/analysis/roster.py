@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from histodg._util.wording import listing
 from histodg.analysis.compared import row_of
 from histodg.errors import UserError
-from histodg.migrations.applicability import trained_on_one_domain
+from histodg.migrations.runs import trained_on_one_domain
 from histodg.runs.collection import Gathered
 from histodg.runs.record import (
     NEEDS_PIXELS,

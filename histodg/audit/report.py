@@ -69,7 +69,7 @@ def inspect_dataset(
         listed = left_out_file(workspace, name) if source.left_out else workspace.source(name)
         warnings.append(f"Skipped {counted(count, 'file')}: see {listed}.")
     if source and source.kind == "slides":
-        from histodg.sources.slides.inspection import inspect_slides
+        from histodg.sources.slides.cutting import inspect_slides
 
         labels = (source.info.classes[label] for label in index.patches.label)
         tiles = zip(index.patches.origin, labels, strict=True)

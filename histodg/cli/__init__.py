@@ -6,7 +6,7 @@ import typer
 
 import histodg
 from histodg._util.program import program
-from histodg.cli import algorithms, data, doctor, export, models, report, sweep, workspace
+from histodg.cli import algorithms, data, models, report, sweep, workspace
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -40,7 +40,7 @@ def _root(
 
 app.command()(workspace.init)
 app.command()(workspace.upgrade)
-app.command()(doctor.doctor)
+app.command()(workspace.doctor)
 app.command()(data.add)
 app.command()(data.inspect)
 app.command()(sweep.sweep)
@@ -52,7 +52,7 @@ app.command()(models.fit)
 app.command()(models.predict)
 app.command()(models.evaluate)
 app.command()(models.calibrate)
-app.command()(export.export)
+app.command()(models.export)
 app.command()(algorithms.algorithms)
 app.command()(algorithms.check_algorithm)
 

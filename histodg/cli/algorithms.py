@@ -11,7 +11,7 @@ def algorithms(
 ) -> None:
     """List the methods, their papers and their hyper-parameters."""
     from histodg.planning.listing import list_algorithms
-    from histodg.workspace.scaffold import workspace_if_any
+    from histodg.workspace.template import workspace_if_any
 
     print(list_algorithms(workspace_if_any(), name))
 
@@ -24,6 +24,6 @@ def check_algorithm(
     It must pass the checks that every built-in one passes. They need no data.
     """
     from histodg.planning import listing
-    from histodg.workspace.scaffold import workspace_if_any
+    from histodg.workspace.template import workspace_if_any
 
     print(listing.check_algorithm(workspace_if_any(), name, on_line=partial(print, flush=True)))

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
@@ -178,7 +178,7 @@ def predict(
     is unlike the training data. For research, not diagnosis.
     """
     from histodg.deploy.prediction import command
-    from histodg.workspace.scaffold import workspace_if_any
+    from histodg.workspace.template import workspace_if_any
 
     print(
         command.predict(
@@ -219,7 +219,7 @@ def evaluate(
     as `group`, or there are no intervals.
     """
     from histodg.deploy.local import commands
-    from histodg.workspace.scaffold import workspace_if_any
+    from histodg.workspace.template import workspace_if_any
 
     reading |= {"map": reading.pop("mapping"), "mpp": mpp, "patch_mpp": patch_mpp, "resize": resize}
     print(commands.evaluate(workspace_if_any(), model, source, out=out, force=force, **reading))
@@ -251,10 +251,29 @@ def calibrate(
     model tell the classes apart any better.
     """
     from histodg.deploy.local import commands
-    from histodg.workspace.scaffold import workspace_if_any
+    from histodg.workspace.template import workspace_if_any
 
     reading |= {"map": reading.pop("mapping"), "mpp": mpp, "patch_mpp": patch_mpp, "resize": resize}
     done = commands.calibrate(
         workspace_if_any(), model, source, out=out, sensitivity=sensitivity, force=force, **reading
     )
     print(f"{done}\nWrote {out}.")
+
+
+def export(
+    model: Annotated[Path, Argument(help="From `histodg fit` or `histodg calibrate`.")],
+    to: Annotated[Literal["onnx", "wsinfer"], Option(case_sensitive=False, help="The format.")],
+    out: Annotated[Path, Option(help="For onnx a file, for wsinfer a folder.")],
+    patch_mpp: PatchMpp = None,
+    force: Force = False,
+) -> None:
+    """Write a model for ONNX, or for WSInfer and QuPath.
+
+    The export scores patches, and comes with a model card. It is compared with the model before it
+    is written. Slide-level models, and those that normalize stain, cannot be exported. For
+    research, not diagnosis.
+    """
+    from histodg.deploy.export.command import export
+    from histodg.workspace.template import workspace_if_any
+
+    print(export(workspace_if_any(), model, to=to, out=out, patch_mpp=patch_mpp, force=force))

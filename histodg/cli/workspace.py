@@ -1,9 +1,11 @@
-"""`histodg init` and `histodg upgrade`."""
+"""Defines `histodg init`, `histodg upgrade` and `histodg doctor`."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
+from typer import Option
 
 from histodg.study import Study
 
@@ -38,3 +40,16 @@ def upgrade(
     files are merged in. If they conflict, nothing changes without --force.
     """
     print(Study.find().upgrade(dry_run=dry_run, force=force))
+
+
+def doctor(
+    timeout: Annotated[
+        float, Option(min=0.1, max=3600, metavar="SECONDS", help="How long to wait for the remote.")
+    ] = 10,
+) -> None:
+    """Check the installation, GPUs, disk and remote storage."""
+    from histodg.doctor.examination import examine
+    from histodg.workspace.template import workspace_if_any
+
+    show = partial(print, flush=True)
+    examine(workspace_if_any(), timeout=timeout, folder=Path.cwd(), on_line=show).require_passed()

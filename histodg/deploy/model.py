@@ -36,7 +36,7 @@ from histodg.sources.images import as_patch, encode_png
 from histodg.stain import STAINS, Normalizer
 from histodg.workspace import Workspace
 from histodg.workspace.cache import version_with_dvc
-from histodg.workspace.scaffold import workspace_if_any
+from histodg.workspace.template import workspace_if_any
 
 if TYPE_CHECKING:
     from pandas import DataFrame

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from histodg._util.outputs import require_writable
 from histodg.config import Settings, load_settings
-from histodg.diagnosis import features, presentation, slides, survey
-from histodg.diagnosis.observed import observed_gap
+from histodg.diagnosis import features, presentation, survey
+from histodg.diagnosis.survey import observed_gap
 from histodg.errors import UserError
 from histodg.plugins import reload_plugins
 from histodg.shards.current import current_index
@@ -84,12 +84,12 @@ def _by_encoder(
     settings = settings.changed({"dataset": info.name})
     on = f" on {info.name}" if among_others else ""
     if info.kind == "bags":
-        means = slides.stored_means(workspace, settings, index)
+        means = features.stored_means(workspace, settings, index)
         named = f"{info.name} ({info.encoder})" if info.encoder else info.name
         yield survey.diagnose_slides(index, per_class, means, named)
     elif info.kind == "slides":
         for name in backbones or [settings.train.backbone]:
-            means = slides.embedded_means(workspace, settings, name)
+            means = features.embedded_means(workspace, settings, name)
             yield survey.diagnose_slides(index, per_class, means, name + on)
     elif backbones:
         for name in backbones:

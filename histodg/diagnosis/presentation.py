@@ -10,7 +10,7 @@ from sklearn.manifold import TSNE
 from sklearn.preprocessing import StandardScaler
 
 from histodg._util.outputs import write_output
-from histodg._util.redaction import redact
+from histodg._util.private_paths import redact
 from histodg.diagnosis.survey import Diagnosis, sample_noun
 from histodg.render.figures import Picture, style
 from histodg.render.formats import print_table, printable

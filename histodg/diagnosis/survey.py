@@ -1,6 +1,6 @@
 """Sampling a dataset, and measuring its shifts as one encoder sees them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -9,21 +9,78 @@ from sklearn.preprocessing import StandardScaler
 
 from histodg._util.progress import plural, progress
 from histodg._util.wording import listing
+from histodg.analysis.comparability import agreeing_with, latest_by_dataset
+from histodg.analysis.comparison import compare
+from histodg.analysis.evidence import read_evidence
+from histodg.analysis.filters import without_repeats
+from histodg.analysis.gap import Gap
+from histodg.analysis.results import Results
+from histodg.config import ReportSettings
 from histodg.dataset import DatasetInfo
-from histodg.diagnosis.encoders import EncoderScores, label_from_site, rate_encoder
 from histodg.diagnosis.features import (
     Describe,
     Matrix,
+    SlideMeans,
     colour_and_texture,
     nuclear_shape,
     stain_amounts,
 )
-from histodg.diagnosis.observed import ObservedGap
-from histodg.diagnosis.shifts import Shift, class_conditional_shift, covariate_shift, prior_shift
-from histodg.diagnosis.slides import SlideMeans
+from histodg.diagnosis.shifts import (
+    EncoderScores,
+    Shift,
+    class_conditional_shift,
+    covariate_shift,
+    label_from_site,
+    prior_shift,
+    rate_encoder,
+)
 from histodg.errors import UserError
-from histodg.shards.index import STAIN_COLUMNS, Index
+from histodg.runs.record import RunSpec
+from histodg.shards.index import STAIN_COLUMNS, Description, Index
 from histodg.shards.reader import open_reader
+from histodg.sweep.history import gather_runs
+from histodg.workspace import Workspace
+
+PLAIN = "ERM"
+
+
+@dataclass(frozen=True)
+class ObservedGap:
+    gap: Gap
+    provisional: bool
+    """Whether its interval leaves out some noise, as with one trial."""
+
+
+def observed_gap(
+    workspace: Workspace, data: Description, settings: ReportSettings
+) -> ObservedGap | None:
+    """Measure the gap of ERM's latest runs on these very shards, if it has an interval.
+
+    Another method's would not do: a stain treatment may have no gap because it works.
+    """
+    name, gathered = data.info.name, gather_runs(workspace)
+
+    def is_wanted(spec: RunSpec) -> bool:
+        here = (spec.dataset, spec.data.fingerprint) == (name, data.fingerprint)
+        return (
+            here and spec.method == PLAIN and bool(spec.held_out) and not spec.serves_selection_only
+        )
+
+    if not (runs := [run for run in gathered.records if is_wanted(run.spec)]):
+        return None
+    # A sweep over several values of a setting has a cell of ERM for each, and only one is wanted.
+    cells = [replace(batch, cells=[cell]) for batch in gathered.batches for cell in batch.cells]
+    gathered = replace(gathered, records=runs, missing=[], batches=cells)
+    gathered, _ = agreeing_with(gathered, latest_by_dataset(gathered), compared=[])
+    usual = settings.model_copy(
+        update={"selection": "training-domain", "by": "sample", "ensemble": None}
+    )
+    results = Results(without_repeats(gathered), usual, cache=workspace.local / "tallies")
+    found = compare(results, name, read_evidence(results, name), PLAIN)
+    if found.gap and found.gap.drop.on_these_domains:
+        return ObservedGap(found.gap, found.limits.provisional)
+    return None
+
 
 FEWEST_PATCHES, FEWEST_SLIDES = 10, 6
 FEW_GROUPS = 5

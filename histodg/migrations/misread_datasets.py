@@ -25,7 +25,7 @@ from histodg.sources.samples import CORRECTIONS, Depth
 from histodg.sources.slides.corrections import REASONS
 from histodg.sources.slides.faults import label_corrections, slide_corrections
 from histodg.sources.slides.labels import Drawing, annotation_digest, read_labels
-from histodg.sources.slides.mask_files import is_mask
+from histodg.sources.slides.masks import is_mask
 from histodg.sources.slides.regions import tile_side
 from histodg.sources.slides.slide import describe_slide
 from histodg.sources.workers import in_chunks

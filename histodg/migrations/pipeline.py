@@ -9,15 +9,27 @@ from pathlib import Path
 from typing import Any
 
 from histodg._util.files import file_digest
+from histodg._util.outputs import has_marker, write_output
 from histodg._util.yaml_text import edit_yaml, read_yaml
 from histodg.config import Settings
 from histodg.errors import UserError
 from histodg.sources.fingerprint import Source
 from histodg.sources.listing import write_fingerprint
+from histodg.workspace import Workspace
 from histodg.workspace.catalog import DEMO, registered, write_catalog
 from histodg.workspace.dvc import locked_stages, stage_of
-from histodg.workspace.paths import Workspace
 from histodg.workspace.watched import write_digests
+
+_DEFAULT_OUTPUTS = ("inspect/*.png", "diagnosis/*/diagnosis.json", "diagnosis/*/embedding.png")
+
+
+def mark_outputs(workspace: Workspace) -> None:
+    """Mark what `inspect` and `diagnose` wrote into the local folder, so they can replace it."""
+    for pattern in _DEFAULT_OUTPUTS:
+        for path in workspace.local.glob(pattern):
+            if not has_marker(path):
+                write_output(path, path.read_bytes(), force=True)
+
 
 REFERENCE = "data/watched/reference"
 

@@ -12,9 +12,8 @@ from histodg.analysis.compared import PROTOCOL_FIELDS, settings_of
 from histodg.config import Settings, load_settings
 from histodg.errors import UserError
 from histodg.hyperparameters import SHARED
-from histodg.migrations.components import guess_components, unrecorded_weights
-from histodg.runs.components import Components
-from histodg.runs.record import RunRecord
+from histodg.migrations.runs import guess_components, unrecorded_weights
+from histodg.runs.record import Components, RunRecord
 from histodg.sweep.history import backbone_paths
 from histodg.workspace import Workspace
 
@@ -71,8 +70,7 @@ def _settings_of(run: RunRecord, settings: Settings, paths: dict[str, str]) -> S
 def _replanned(
     workspace: Workspace, settings: Settings, run: RunRecord, has_local_weights: bool
 ) -> Components:
-    from histodg.planning.components import components_of
-    from histodg.planning.resolved import ResolvedMethod
+    from histodg.planning.resolved import ResolvedMethod, components_of
 
     spec = run.spec
     try:

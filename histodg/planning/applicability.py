@@ -1,15 +1,19 @@
 """Which of the methods that were asked for can work, with these settings on this dataset."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
+from histodg.algorithms import ALGORITHMS
 from histodg.config import Settings
 from histodg.dataset import Recipe
-from histodg.errors import UserError
+from histodg.errors import UserError, unknown
+from histodg.hyperparameters import SHARED, Space
+from histodg.models import LORA_SPACE
 from histodg.planning.datasets import known_domains
 from histodg.planning.folds import count_training_domains, plan_folds
 from histodg.planning.methods import Method
+from histodg.planning.parts import PARTS
 from histodg.planning.resolved import ResolvedMethod
-from histodg.planning.spaces import check_hyperparameters
 from histodg.runs.record import (
     NEEDS_CLASSES,
     NEEDS_FEATURES,
@@ -18,6 +22,26 @@ from histodg.runs.record import (
     NEEDS_TWO_DOMAINS,
 )
 from histodg.workspace import Workspace
+
+
+def check_hyperparameters(settings: Settings, spaces: Iterable[Space]) -> None:
+    # Any rule's names pass, so that one params.yaml serves every cell of a sweep.
+    known = {**SHARED, **LORA_SPACE}
+    for rule in ALGORITHMS.items().values():
+        known.update(rule.hyperparameters)
+    for part in PARTS.values():
+        known.update(part.hyperparameters)
+    for name in [*settings.hparams, *settings.search]:
+        if name not in known:
+            raise unknown("hyper-parameter", name, known)
+    for space in spaces:
+        for name, parameter in space.items():
+            if name in settings.fixed_hparams:
+                parameter.checked(name, settings.fixed_hparams[name])
+            if search := settings.search.get(name):
+                stops = len(search.choice) if search.choice else 1
+                for stop in range(stops + 1):
+                    parameter.at(name, search, min(stop + 1e-9, stops) / stops)
 
 
 def _known_training_domains(settings: Settings, workspace: Workspace) -> int | None:

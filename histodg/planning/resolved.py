@@ -3,29 +3,39 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import NoReturn
 
+from histodg import defaults
 from histodg._util.files import digest
+from histodg._util.private_paths import shortened
 from histodg.algorithms import ALGORITHMS
 from histodg.config import Settings, TrainSettings
 from histodg.dataset import Recipe
-from histodg.defaults import BACKBONE
 from histodg.hyperparameters import LARGE_BATCHES, SHARED, Space, Value
 from histodg.models import BackboneSource, resolve_backbone
 from histodg.models.blocks import transformer_layers
+from histodg.models.lora import LORA_SPACE
 from histodg.models.pooling import POOLINGS
-from histodg.planning.bags import NO_BACKBONE, bag_obstacle, bag_settings
 from histodg.planning.datasets import kind_of
-from histodg.planning.frozen_space import bag_space, frozen_space, with_warm_ups_that_end
+from histodg.planning.frozen_space import (
+    BAG_CHECKPOINTS,
+    bag_space,
+    frozen_space,
+    with_warm_ups_that_end,
+)
 from histodg.planning.methods import Method
-from histodg.planning.parts import HEAD_RATE, PARTS, SCANNER_AUG, SWAD
+from histodg.planning.parts import HEAD_RATE, LORA, PARTS, SCANNER_AUG, SWAD
 from histodg.planning.robust import ROBUST_SPACE, with_robust_settings
 from histodg.plugins import load_plugins, version_of
 from histodg.runs.features import FeaturePart
 from histodg.runs.record import (
+    BACKBONE,
     NEEDS_FEATURES,
     NEEDS_FINE_TUNING,
     NEEDS_PIXELS,
     NEEDS_TWO_DOMAINS,
+    Components,
+    Protocol,
     RunSpec,
 )
 from histodg.shards.index import Location
@@ -33,13 +43,58 @@ from histodg.shards.normalization import Normalization
 from histodg.stain import STAINS, Augmenter, ScannerAug
 from histodg.workspace import Workspace
 
+NEEDS_IMAGES = "needs pixels, and this dataset holds only stored features"
+NEEDS_PATCHES = "trains on pixels, and here a sample is a slide's bag of features"
+
+STORED_FEATURES = "stored features"
+"""This stands for `train.backbone` in runs on features that were made elsewhere."""
+
+
+def _no_network() -> NoReturn:
+    raise RuntimeError("Stored features come without their backbone.")
+
+
+NO_BACKBONE = BackboneSource(_no_network, STORED_FEATURES)
+
+
+def bag_settings(train: TrainSettings, kind: str) -> TrainSettings:
+    """Fix each setting that has no bearing on bags at one value, so that it changes no key."""
+    fixed: dict[str, object] = {"frozen": True, "pooling": POOLINGS.spelling(train.pooling)}
+    if kind == "bags":
+        of_images = "ssl_weights", "input_size", "standardize", "borders", "precision"
+        fixed |= {name: TrainSettings.model_fields[name].default for name in of_images}
+        fixed |= {"backbone": STORED_FEATURES, "views": 0}
+    return train.model_copy(update=fixed)
+
+
+def bag_obstacle(method: Method, kind: str) -> str | None:
+    """Return why the method cannot train on such bags, in words that follow its name."""
+    needs_pixels = ALGORITHMS[method.rule].needs_pixels
+    if kind == "slides":
+        return NEEDS_PATCHES if needs_pixels or method.recipe else None
+    treats_images = method.normalizer or method.augmenter or method.scanner
+    needs_images = needs_pixels or treats_images or method.backbone
+    return NEEDS_IMAGES if needs_images and kind == "bags" else None
+
+
+def bag_protocol(protocol: Protocol, train: TrainSettings) -> Protocol:
+    return protocol.model_copy(
+        update={
+            "eval_every": train.eval_every or -(-train.steps // BAG_CHECKPOINTS),
+            "split_by": "group",
+            "pooling": train.pooling,
+            "bag_size": train.bag_size,
+        }
+    )
+
+
 _is_transformer: dict[str, bool] = {}
 """By a backbone's version, since finding out means building the network."""
 
 
 def _takes_lora(name: str, source: BackboneSource) -> bool:
     """Tell whether `Robust` tunes this backbone by LoRA. It fine-tunes other networks whole."""
-    if name == BACKBONE:
+    if name == defaults.BACKBONE:
         return True
     if source.version not in _is_transformer:
         _is_transformer[source.version] = bool(transformer_layers(source.build().network))
@@ -181,3 +236,39 @@ class ResolvedMethod:
             if part.domain in spec.training_domains
             for view in range(1, spec.protocol.views + 1)
         ]
+
+
+def components_of(resolved: ResolvedMethod, spec: RunSpec) -> Components:
+    method, source = resolved.method, resolved.backbone
+    backbone = shortened(method.backbone or spec.protocol.backbone)
+    rule = ALGORITHMS[method.rule]
+    parts = {name: part for name, part in PARTS.items() if part in method.parts}
+
+    versions = {
+        method.rule: version_of(rule),
+        f"{BACKBONE} {backbone}": source.version_without_options or source.version,
+        **{name: str(part.version) for name, part in parts.items()},
+    }
+    if method.augmenter:
+        versions[method.augmenter] = version_of(STAINS[method.augmenter])
+    if pooling := spec.protocol.pooling:
+        versions[f"pooling {pooling}"] = version_of(POOLINGS[pooling])
+
+    # In the order of `ResolvedMethod.space`, where a later component overrides an earlier one.
+    spaces: dict[str, Space] = {}
+    if method.recipe:
+        spaces[method.recipe] = ROBUST_SPACE
+    if not spec.protocol.frozen:
+        spaces[backbone] = source.hyperparameters
+    spaces |= {name: part.hyperparameters for name, part in parts.items()}
+    if source.lora:
+        spaces[LORA] = LORA_SPACE
+    spaces[method.rule] = rule.hyperparameters
+    owners = {}
+    for component, space in spaces.items():
+        for name, parameter in space.items():
+            # SSL has its own range of learning rates, but draw 0 takes the usual default.
+            usual = spec.draw == 0 and name == "lr" and parameter.default == SHARED["lr"].default
+            if name in spec.hparams and not usual:
+                owners[name] = component
+    return Components(versions=versions, owners=owners)

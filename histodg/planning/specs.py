@@ -7,11 +7,10 @@ from itertools import product
 from histodg.config import Settings, SplitSettings
 from histodg.hyperparameters import draw_values
 from histodg.planning.applicability import resolve_methods
-from histodg.planning.bags import bag_protocol
 from histodg.planning.checks import check_settings
 from histodg.planning.folds import count_training_domains, final_fold, plan_folds
 from histodg.planning.frozen_space import FROZEN_CHECKPOINTS
-from histodg.planning.resolved import ResolvedMethod
+from histodg.planning.resolved import ResolvedMethod, bag_protocol
 from histodg.runs.fold import Fold
 from histodg.runs.record import CodeStamp, DataStamp, Protocol, RunSpec
 from histodg.shards.index import PATCHES_FILE, Description, Location, read_description

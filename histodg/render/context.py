@@ -4,15 +4,14 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from functools import partial
 
-from histodg._util.private_paths import is_absolute
+from histodg._util.private_paths import is_absolute, redact
 from histodg._util.progress import counted, plural
-from histodg._util.redaction import redact
 from histodg._util.wording import listing
 from histodg.analysis.compared import ENCODING, names_its_backbone, recipe_of, value_text
 from histodg.analysis.recipes import own_settings
 from histodg.analysis.results import Results
 from histodg.analysis.roster import RUN_NAME
-from histodg.migrations.warnings import without_slide_name
+from histodg.migrations.runs import without_slide_name
 from histodg.render.entries import case, dataset_label, is_settled
 from histodg.render.table import OWN_SETTINGS, Table, words
 from histodg.runs.record import Protocol, Roles, RunRecord

@@ -9,6 +9,7 @@ from histodg._util.progress import counted
 from histodg._util.wording import listing
 from histodg.analysis.comparison import Comparison
 from histodg.analysis.cost import costs
+from histodg.analysis.encoders import Encoders, Entrant
 from histodg.analysis.intervals import LEVEL
 from histodg.analysis.results import Results
 from histodg.analysis.tallies import CALIBRATION_BINS, Tally
@@ -25,6 +26,7 @@ from histodg.render.entries import (
     method_entry,
     score_entry,
 )
+from histodg.render.phrases import briefly
 from histodg.render.table import (
     NOTHING,
     Table,
@@ -262,4 +264,56 @@ def cost_table(results: Results, dataset: str) -> Table | None:
         shaded(rows, lower_is_better=(2, 3, 4)),
         [note, *footnotes(rows)],
         [words(CHANCE), chance_entry(results, dataset, None, metric), *[BLANK] * (len(header) - 2)],
+    )
+
+
+def encoder_title(found: Encoders) -> str:
+    return f"Which encoder, for the slides of {listing(found.datasets, 4)}"
+
+
+def encoder_lines(results: Results, found: Encoders) -> list[str]:
+    best, *others = (each for each in found.entrants if each.method == found.entrants[0].method)
+    name = measure_title(results, found.datasets[0])
+    lines = [f"With {best.method}, {best.encoder} leads in {name}, at {100 * best.score:.1f}."]
+    behind = "Seemingly behind" if found.provisional else "Behind"
+    for opening, is_behind in ((behind, True), ("Not shown to be behind", False)):
+        named = [
+            briefly(each.encoder, each.difference)
+            for each in others
+            if each.difference and (each.difference.sign < 0) == is_behind
+        ]
+        if named:
+            lines.append(f"{opening}: {listing(named, 3)}.")
+    if found.also_differ:
+        lines.append(f"Not the encoder alone: the runs differ in {listing(found.also_differ)} too.")
+    return lines
+
+
+def encoder_table(results: Results, found: Encoders) -> Table:
+    def difference(entrant: Entrant) -> list[TableEntry]:
+        if (estimate := entrant.difference) is None:
+            return [BLANK] * (3 + len(found.domains))
+        return [
+            percent(estimate.mean, signed=True),
+            interval_entry(estimate.mean, estimate.on_these_domains),
+            interval_entry(estimate.mean, estimate.over_domains),
+            *(percent(value, signed=True) for value in estimate.by_domain),
+        ]
+
+    rows = [
+        [method_entry(results, e.method), words(e.encoder), percent(e.score), *difference(e)]
+        for e in found.entrants
+    ]
+    name, leader = measure_title(results, found.datasets[0]), found.entrants[0].encoder
+    note = (
+        f"Paired by patient and trial. {LEVEL:.0%} intervals, corrected for "
+        f"{counted(found.comparisons, 'comparison')} within each method."
+    )
+    header = ["algorithm", "encoder", name, "difference", "on these domains", "over domains"]
+    return Table(
+        f"{slug(found.datasets[0])}-encoders",
+        f"Encoders on the same slides: difference from {leader} in points of {name}",
+        [*header, *found.domains],
+        rows,
+        [note, *footnotes(rows)],
     )

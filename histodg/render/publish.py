@@ -22,9 +22,8 @@ from histodg.render.formats import (
     printable,
 )
 from histodg.render.latex import latex_document, latex_section, tabular
-from histodg.render.pages import page_template
+from histodg.render.pages import RowKeys, page_template
 from histodg.render.profiles import confusion_csv, profile_pictures
-from histodg.render.row_keys import RowKeys
 from histodg.render.scores import scores_csv
 from histodg.render.table import Table
 from histodg.render.verdict import Wording

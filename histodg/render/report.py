@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Literal
 
 from histodg.analysis.compared import method_label, usual_rows
 from histodg.analysis.encoders import compare_encoders, near_misses
+from histodg.analysis.filters import as_recorded
 from histodg.analysis.results import Results
-from histodg.analysis.spelling import as_recorded
 from histodg.analysis.verdict import judge
 from histodg.dataset import SMALL_SUFFIX
 from histodg.render.chapter import Chapter
 from histodg.render.context import protocol_lines, warnings
-from histodg.render.encoders import encoder_lines, encoder_table, encoder_title
+from histodg.render.details import encoder_lines, encoder_table, encoder_title
 from histodg.render.formats import printable, text_table
 from histodg.render.paper import rank_table
 from histodg.render.scores import dataset_table, scores_csv

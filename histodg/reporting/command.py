@@ -1,28 +1,86 @@
 """From a workspace's runs and the options of `histodg report` to a report."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Unpack
 
+from histodg._util.progress import say
 from histodg._util.wording import listing
-from histodg.analysis.comparability import check_comparable
-from histodg.analysis.compared import for_comparing
+from histodg.analysis.comparability import (
+    Latest,
+    agreeing_with,
+    check_comparable,
+    latest_by_dataset,
+)
+from histodg.analysis.compared import SSL_WEIGHTS, for_comparing, settings_of
 from histodg.analysis.domainbed import read_domainbed
 from histodg.analysis.filters import narrow, without_repeats
-from histodg.analysis.latest import Latest, agreeing_with, latest_by_dataset
 from histodg.analysis.results import Results
 from histodg.config import ReportSettings, Settings, load_settings
 from histodg.errors import UserError, unknown
 from histodg.migrations.weights import complete_components
 from histodg.planning.recorded_settings import settings_by_name
 from histodg.render.report import Report
-from histodg.reporting.current import matching
 from histodg.runs.collection import Gathered
+from histodg.runs.record import RunSpec
 from histodg.sweep.fit_command import fit_command
+from histodg.sweep.history import backbone_paths
 from histodg.sweep.reporting import ReportOptions
 from histodg.workspace import Workspace
+
+Plans = dict[tuple[int, int], RunSpec]
+"""The runs of one dataset and method, by draw and trial."""
+
+
+def matching(
+    settings: Settings, workspace: Workspace, gathered: Gathered, compared: Sequence[str]
+) -> Callable[[RunSpec], bool]:
+    """Make a test of whether params.yaml gives a run, apart from the settings that are compared."""
+    from histodg.shards.current import require_current
+
+    widest = {
+        "sweep.draws": 1 + max((run.spec.draw for run in gathered.records), default=0),
+        "sweep.trials": 1 + max((run.spec.trial for run in gathered.records), default=0),
+    }
+    check_shards = cache(lambda dataset: require_current(workspace, dataset))
+    paths = backbone_paths(workspace, settings)
+    plans: dict[object, Plans] = {}
+
+    def matches(spec: RunSpec) -> bool:
+        check_shards(spec.dataset)
+        own = settings_of(spec, (name for name in compared if name != SSL_WEIGHTS))
+        if "train.backbone" in own:
+            own["train.backbone"] = paths.get(spec.protocol.backbone, spec.protocol.backbone)
+        if (key := (spec.dataset, spec.method, *own.items())) not in plans:
+            try:
+                plans[key] = _planned(settings, workspace, spec, {**own, **widest})
+            except UserError as error:
+                say(f"Leaving out {spec.method} on {spec.dataset}: {error}")
+                plans[key] = {}
+        plan = plans[key].get((spec.draw, spec.trial))
+        return plan is not None and plan.trains_like(spec)
+
+    return matches
+
+
+def _planned(
+    settings: Settings, workspace: Workspace, like: RunSpec, changes: Mapping[str, object]
+) -> Plans:
+    """Plan the runs of `like`'s dataset and method, with nothing held out."""
+    # These import torch, which a report otherwise does without.
+    from histodg.planning.resolved import ResolvedMethod
+    from histodg.planning.specs import final_runs_of
+    from histodg.shards.index import Location, read_description
+
+    settings = settings.changed(
+        {**changes, "dataset": like.dataset, "sweep.leave_one_domain_out": False}
+    )
+    resolved = ResolvedMethod.of(like.method, settings, workspace)
+    description = read_description(Location.of(workspace, like.dataset))
+    return {(s.draw, s.trial): s for s in final_runs_of(resolved, description, settings)}
+
 
 Names = str | Sequence[str] | None
 
@@ -43,7 +101,7 @@ class Selection:
 def make_report(
     workspace: Workspace, gathered: Gathered, **options: Unpack[ReportOptions]
 ) -> Report:
-    """`gathered` is from `histodg.sweep.gather.gather_runs`."""
+    """`gathered` is from `histodg.sweep.history.gather_runs`."""
     _require_known(options)
     settings = load_settings(workspace.params)
     selection = select_runs(workspace, settings, gathered, options)

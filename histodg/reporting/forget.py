@@ -7,9 +7,8 @@ from histodg._util.wording import listing
 from histodg.analysis.filters import narrow
 from histodg.errors import UserError
 from histodg.reporting.command import Names, as_filters, prepared_runs
-from histodg.runs.collection import Gathered
-from histodg.runs.forgotten import editing_forgotten
-from histodg.sweep.gather import gather_runs
+from histodg.runs.collection import Gathered, editing_forgotten
+from histodg.sweep.history import gather_runs
 from histodg.workspace import Workspace
 
 

@@ -1,15 +1,21 @@
 """The runs that a report is made from, wherever they were found."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from filelock import FileLock
+
+from histodg._util.stored import Stored
 from histodg.errors import UserError
 from histodg.runs.record import Plan, RunRecord
+from histodg.workspace import Workspace
 
 if TYPE_CHECKING:
     import pandas as pd
+
 
 LoadPredictions = Callable[[RunRecord], "pd.DataFrame | None"]
 
@@ -76,3 +82,38 @@ def read_metrics_folder(metrics: Path) -> Gathered:
 
     reasons = {record.spec.dataset: planned.reasons for record in records}
     return Gathered(records, missing, predictions, planned.not_applicable, reasons)
+
+
+class Forgotten(Stored):
+    format: int = 1
+    times: dict[str, float] = {}
+    """When each run was forgotten, by its key."""
+
+    def in_force(self, batches: Iterable[Batch]) -> set[str]:
+        """The keys that are still forgotten. Asking for a run again brings it back."""
+        again = {
+            key
+            for batch in batches
+            for key in batch.keys
+            if key in self.times and batch.time > self.times[key]
+        }
+        return self.times.keys() - again
+
+
+def read_forgotten(workspace: Workspace) -> Forgotten:
+    path = _path(workspace)
+    return Forgotten.read(path) if path.is_file() else Forgotten()
+
+
+@contextmanager
+def editing_forgotten(workspace: Workspace) -> Iterator[Forgotten]:
+    """Yield the list, and save it if the block succeeds."""
+    workspace.local.mkdir(exist_ok=True)
+    with FileLock(workspace.local / "forgotten.lock"):
+        forgotten = read_forgotten(workspace)
+        yield forgotten
+        forgotten.write(_path(workspace))
+
+
+def _path(workspace: Workspace) -> Path:
+    return workspace.local / "forgotten.json"

@@ -11,8 +11,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from histodg._util.files import atomic_directory, digest, slug, write_bytes
-from histodg._util.links import link_or_copy
+from histodg._util.files import atomic_directory, digest, link_or_copy, slug, write_bytes
 from histodg._util.stored import Stored
 from histodg.errors import DamagedFile
 from histodg.workspace import Workspace

@@ -33,7 +33,7 @@ class Roles(BaseModel):
 
 @dataclass(frozen=True)
 class Fold:
-    """The domains of one run. `histodg.training.splits` finds their samples."""
+    """The domains of one run. `histodg.training.rows` finds their samples."""
 
     purpose: Purpose
     training: list[str]

@@ -12,10 +12,25 @@ from histodg._util.stored import Stored
 from histodg.config import Borders, Standardize
 from histodg.config import Metric as Metric
 from histodg.hyperparameters import Value
-from histodg.runs.components import Components
 from histodg.runs.fold import Fold
 from histodg.runs.fold import Roles as Roles
 from histodg.targets import MEASURES, Target, mean_defined, target_of
+
+BACKBONE = "backbone"
+"""Stands before a backbone's name, among the components' versions."""
+
+
+class Components(BaseModel):
+    """A component is an update rule, a backbone, a stain treatment, a pooling or another part.
+
+    A run's key holds one digest of them all, which cannot show what two methods have in common.
+    """
+
+    versions: dict[str, str] = {}
+    """By component, the version of its code or the digest of its weights."""
+    owners: dict[str, str] = {}
+    """By hyper-parameter, the component that gives it a default or a range of its own."""
+
 
 Part = Literal["all", "in", "out"]
 """A part of a held-out domain: all of it, its 80%, or the 20% that the trial set aside."""

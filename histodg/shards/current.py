@@ -7,21 +7,34 @@ index that is here. Without such an entry, the shards are out of date.
 import hashlib
 import json
 import math
+import shutil
 from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
 from functools import reduce
 from pathlib import Path
 from typing import Any
 
-from histodg._util.files import file_digest
+from filelock import FileLock
+
+from histodg._util.files import atomic_directory, digest, file_digest, link_or_copy, write_text
 from histodg._util.progress import say
 from histodg._util.yaml_text import read_yaml
 from histodg.config import ShardSettings, load_settings
 from histodg.dataset import SMALL_SUFFIX
 from histodg.errors import DamagedFile, UserError
-from histodg.shards.index import DESCRIPTION_FILE, Index, Location, read_description, read_index
+from histodg.shards.index import (
+    DESCRIPTION_FILE,
+    FORMAT,
+    Index,
+    Location,
+    read_description,
+    read_index,
+)
 from histodg.sources.misread import require_read_correctly
 from histodg.workspace import ORIGINAL, Workspace
-from histodg.workspace.dvc import build_shards, locked_stages, stage_of
+from histodg.workspace.dvc import build_shards, cache_folder, locked_stages, stage_of
+from histodg.workspace.remote import address
 
 
 def current_index(workspace: Workspace, name: str) -> Index:
@@ -123,3 +136,43 @@ def _dvc_hash(path: Path) -> str:
     files = sorted(file for file in path.glob("[!.]*") if file.is_file())
     listing = [{"md5": file_digest(file, "md5"), "relpath": file.name} for file in files]
     return hashlib.md5(json.dumps(listing).encode()).hexdigest() + ".dir"
+
+
+def build_once(
+    workspace: Workspace, location: Location, inputs: object, build: Callable[[], None]
+) -> None:
+    """The first worker builds. The others wait, and link its files. `inputs` decide the bytes."""
+    if workspace.root == workspace.main:
+        build()
+        return
+    place = location.index.relative_to(workspace.root).as_posix()
+    note = workspace.local / "builds" / digest([FORMAT, place, inputs])
+    note.mkdir(parents=True, exist_ok=True)
+    with FileLock(note / "lock"):
+        with suppress(FileNotFoundError, UserError):
+            _link(
+                Location(Path((note / "builder").read_text("utf-8")), note / "index"),
+                location,
+                workspace,
+            )
+            print(f"Another experiment has built {place}, so its files are used.")
+            return
+        build()
+        with atomic_directory(note / "index") as index:
+            shutil.copytree(location.index, index, dirs_exist_ok=True)
+        write_text(note / "builder", str(location.shards))
+
+
+def _link(built: Location, location: Location, workspace: Workspace) -> None:
+    cache = cache_folder(workspace.main)
+    with atomic_directory(location.shards) as folder:
+        for shard in read_index(built).description.shards:
+            (copy := folder / shard.path).parent.mkdir(exist_ok=True)
+            try:
+                link_or_copy(built.shards / shard.path, copy)
+            except FileNotFoundError:  # the builder's DVC has moved it
+                link_or_copy(cache / address(shard.md5), copy)
+            if file_digest(copy, "md5") != shard.md5:
+                raise UserError(f"{copy} is damaged.")
+    with atomic_directory(location.index) as folder:
+        shutil.copytree(built.index, folder, dirs_exist_ok=True)

@@ -1,33 +1,147 @@
 """Reading patches from shards in a DVC remote, through a cache of bounded size.
 
+An entry is `NAME.data`, which takes its full size from the start, and is complete once `NAME.ready`
+exists. Whoever needs it holds a shared lock on it, and only entries that nobody holds are evicted.
+A killed process's locks end with it.
+
 The order of samples is known in advance, so shards are fetched just before they are needed and held
 until then. A patch whose shard finds no room is fetched alone: a small cache is slow, but it never
 thrashes and never grows.
 """
 
+import fcntl
 import hashlib
 import os
 import threading
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import closing
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
+from weakref import WeakSet
 
 import numpy as np
 
 from histodg._util.progress import progress, say
 from histodg.config import StreamSettings
 from histodg.errors import UserError
-from histodg.shards.cache import Cache, Hold
 from histodg.shards.index import Index, Shard
 from histodg.shards.reader import Reader, Rows, Schedule, absent_shards, open_reader
 from histodg.workspace import Workspace
 from histodg.workspace.remote import Cancelled, Remote, address
+
+_locked: WeakSet[BinaryIO] = WeakSet()
+
+
+def _forget_locks() -> None:
+    """A forked loader must not keep a killed parent's locks alive, and then wait for them."""
+    for file in list(_locked):
+        file.close()
+
+
+os.register_at_fork(after_in_child=_forget_locks)
+
+
+class Hold:
+    """A lock on a file. filelock has no shared locks."""
+
+    def __init__(self, path: Path, mode: int) -> None:
+        self._file = path.open("a+b", buffering=0)
+        _locked.add(self._file)
+        try:
+            fcntl.flock(self._file, mode)
+        except BaseException:
+            self._file.close()
+            raise
+
+    def release(self) -> None:
+        fcntl.flock(self._file, fcntl.LOCK_UN)
+        self._file.close()
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *error: object) -> None:
+        self.release()
+
+
+@dataclass(frozen=True)
+class Cache:
+    folder: Path
+    capacity: int
+    """In bytes."""
+
+    def hold(self, name: str, size: int) -> Hold | None:
+        """Keep an entry, or room for it, until it is released. None if there is no room."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        data = self._file(name, "data")
+        with Hold(self.folder / "lock", fcntl.LOCK_EX):
+            if not (data.is_file() and data.stat().st_size == size):
+                if not self._make_room(size):
+                    return None
+                self.distrust(name)
+                with data.open("ab") as file:
+                    file.truncate(size)
+            os.utime(data)
+            return Hold(data, fcntl.LOCK_SH)
+
+    @contextmanager
+    def filling(self, name: str) -> Iterator[BinaryIO | None]:
+        """Yield a held entry's file to write, or None if it is complete already."""
+        with Hold(self._file(name, "fill"), fcntl.LOCK_EX):
+            if self._file(name, "ready").exists():
+                yield None
+                return
+            with self._file(name, "data").open("r+b") as file:
+                yield file
+            self._file(name, "ready").touch()
+
+    def complete_file(self, name: str) -> Path | None:
+        """Waits for an entry that is being filled. Unless it is held, it may go at any time."""
+        ready, fill = self._file(name, "ready"), self._file(name, "fill")
+        if not ready.exists():
+            if fill.exists():
+                Hold(fill, fcntl.LOCK_SH).release()
+            if not ready.exists():
+                return None
+        return self._file(name, "data")
+
+    def read(self, name: str, offset: int, size: int) -> bytes | None:
+        """The caller checks what it gets."""
+        if (path := self.complete_file(name)) is None:
+            return None
+        try:
+            with path.open("rb", buffering=0) as file:
+                file.seek(offset)
+                return file.read(size)
+        except FileNotFoundError:
+            return None
+
+    def distrust(self, name: str) -> None:
+        """Have an entry filled again when it is next held."""
+        self._file(name, "ready").unlink(missing_ok=True)
+
+    def _file(self, name: str, kind: str) -> Path:
+        return self.folder / f"{name}.{kind}"
+
+    def _make_room(self, size: int) -> bool:
+        if size > self.capacity:
+            return False
+        entries = {path: path.stat() for path in self.folder.glob("*.data")}
+        excess = size + sum(entry.st_size for entry in entries.values()) - self.capacity
+        for path in sorted(entries, key=lambda path: entries[path].st_mtime_ns):
+            if excess <= 0:
+                break
+            with suppress(BlockingIOError), Hold(path, fcntl.LOCK_EX | fcntl.LOCK_NB):
+                for kind in ("ready", "fill", "data"):
+                    self._file(path.stem, kind).unlink(missing_ok=True)
+                excess -= entries[path].st_size
+        return excess <= 0
+
 
 CHUNK_BYTES = 16 << 20
 """Of one request, and so the most that a dropped connection loses."""

@@ -1,29 +1,74 @@
 """`histodg add`: from a name and a place to a registered dataset."""
 
 import os
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Unpack
 
-from histodg._util.git import keep_out_of_git
+from filelock import FileLock
+
+from histodg._util.files import write_bytes
+from histodg._util.git import git, keep_out_of_git
+from histodg._util.progress import say
+from histodg._util.yaml_text import yaml_value
 from histodg.config import load_settings
 from histodg.dataset import SMALL_SUFFIX
 from histodg.errors import UserError, unknown
 from histodg.sources.bags.survey import find_bags, find_labelled_slides
 from histodg.sources.fingerprint import Source, Tiling, format_counts
 from histodg.sources.labels import EXCLUDE, IGNORE
-from histodg.sources.listing import left_out_file, write_left_out
+from histodg.sources.listing import left_out_file, write_fingerprint, write_left_out, write_listing
+from histodg.sources.misread import warn_if_misread
 from histodg.sources.names import class_name
 from histodg.sources.options import AddOptions, flag
 from histodg.sources.paper.datasets import DATASETS, find_published
 from histodg.sources.patch_files import find_patches
 from histodg.sources.reader import SampleTable, read_samples, refuse_slide_options
-from histodg.sources.register import check_name_is_free, register
 from histodg.sources.request import AddRequest, Found, ReadRequest
 from histodg.workspace import Workspace
-from histodg.workspace.catalog import check_new_name
+from histodg.workspace.catalog import check_new_name, registered, write_catalog
+from histodg.workspace.unbuilt import mark_unbuilt
 
 if TYPE_CHECKING:
     import pandas as pd
+
+
+DEMO_LINE = re.compile(rb"""^(dataset: +)["']?demo["']?(?: +#[^\r\n]*| *)(?=\r?$)""", re.MULTILINE)
+
+
+def check_name_is_free(workspace: Workspace, name: str) -> None:
+    for other in registered(workspace):
+        if other != name and other.lower() == name.lower():
+            raise UserError(f"{other} exists, and some file systems ignore case. Rename {name}.")
+
+
+def register(workspace: Workspace, found: Found) -> None:
+    """The catalog is written last, so that an interruption leaves no stage without its source."""
+    name = found.source.info.name
+    workspace.local.mkdir(exist_ok=True)
+    with FileLock(workspace.local / "catalog.lock"):
+        warn_if_misread(workspace, found.source)
+        write_listing(workspace, found.source, found.root, found.entries)
+        write_fingerprint(workspace, found.source)
+        earlier = registered(workspace)
+        if not earlier:
+            _replace_the_demo(workspace, name)
+        write_catalog(workspace, [*earlier, name])
+        mark_unbuilt(workspace)
+        # A queued experiment sees only the files that git tracks.
+        git(workspace.root, "add", "--", workspace.source(name), workspace.catalog)
+
+
+def _replace_the_demo(workspace: Workspace, name: str) -> None:
+    """Make this the dataset of params.yaml, unless the user has already named another there."""
+    # Only this line is edited, since the YAML library would respell the user's others.
+    params, replaced = DEMO_LINE.subn(
+        rb"\g<1>" + yaml_value(name).encode(), workspace.params.read_bytes()
+    )
+    if replaced:
+        write_bytes(workspace.params, params)
+        say(f"{name} is now the dataset in params.yaml, which commands use unless you give -d.")
+
 
 BAG_TILE = 256
 """The default side of an unannotated slide's tiles. Encoders are trained on about this field."""

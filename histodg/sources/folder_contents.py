@@ -12,8 +12,7 @@ from histodg.sources.bags.slide_names import is_slide_file, is_tiff, without_suf
 from histodg.sources.folders import is_image, walk
 from histodg.sources.images import Unreadable
 from histodg.sources.request import ReadRequest
-from histodg.sources.slides.dicom import is_dicom, series_of
-from histodg.sources.slides.slide_files import slide_files
+from histodg.sources.slides.slide_files import is_dicom, series_of, slide_files
 
 
 def input_files(folder: Path) -> list[str]:

@@ -4,16 +4,25 @@ import re
 import sys
 import unicodedata
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from pathlib import Path
 
 from histodg._util.progress import counted, say
 from histodg._util.wording import listing
 from histodg.errors import UserError
 from histodg.sources import limits
-from histodg.sources.bags.tables import slides_as_paths
+from histodg.sources.bags.slide_names import may_be_whole_slide
 from histodg.sources.column_advice import missing_roles, settle_roles
-from histodg.sources.columns import Header, Template, find_header
+from histodg.sources.columns import (
+    SLIDE_NAMES,
+    Header,
+    Template,
+    as_header,
+    column_key,
+    find_header,
+)
 from histodg.sources.entry import Entry, bullets, indented
 from histodg.sources.folders import is_image
 from histodg.sources.join import JoinOptions, joined
@@ -29,6 +38,53 @@ from histodg.sources.named_files import NamedFiles
 from histodg.sources.names import class_name, group_slides_by_patient, tidy
 from histodg.sources.request import Scoring
 from histodg.sources.table import Read, Rows, is_filler, readings, sheet_name, sheet_option
+
+_PROBED_ROWS = 1000
+
+
+def slides_as_paths(
+    ways: Sequence[Read], columns: Mapping[str, str], files: NamedFiles
+) -> Mapping[str, str]:
+    """Return the roles, with the column of slides as the path if it names features or slides."""
+    others = {role: value for role, value in columns.items() if role != "slide"}
+    if others.keys() & {"path", "annotation", "mask"}:
+        return columns
+    for read in ways:
+        header = find_header(read(), others)
+        if header is None or header.of_slides:
+            continue
+        for column in _slide_columns(header, columns):
+            slides = _first_values(header, read, column)
+            # Where most rows repeat a slide, they are the patches that were cut from it.
+            of_patches = "slide" not in columns and 2 * len(set(slides)) < len(slides)
+            if not of_patches and any(files.knows(slide, may_be_whole_slide) for slide in slides):
+                return {**others, "path": column}
+    return columns
+
+
+def _slide_columns(header: Header, columns: Mapping[str, str]) -> list[str]:
+    """Return the columns that could stand for the path."""
+    if "slide" not in columns:
+        if "path" not in header.missing:
+            return []
+        return [cell for cell in header.cells if column_key(cell) in SLIDE_NAMES]
+    annotated = "annotation" in as_header(header.row, header.cells, {}, of_slides=True).matches
+    if "label" in header.missing or (annotated and "label" not in columns):
+        return []
+    return [columns["slide"]]
+
+
+def _first_values(header: Header, read: Read, column: str) -> list[str]:
+    template = as_header(header.row, header.cells, {"path": column}, False).given.get("path")
+    if template is None:
+        return []
+    values = []
+    for cells in islice((cells for number, cells in read() if number > header.row), _PROBED_ROWS):
+        # A bad row is reported when the table is read.
+        with suppress(ValueError, IndexError):
+            values.append(template.fill(cells))
+    return values
+
 
 _NEEDED = ("path", "slide", "domain", "label")
 """Every row must have these. A slide may have no annotation."""

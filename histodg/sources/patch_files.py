@@ -8,13 +8,11 @@ from histodg._util.progress import counted, say
 from histodg.dataset import DatasetInfo, Patch
 from histodg.errors import UserError
 from histodg.sources import names
-from histodg.sources.bit_depths import assign_bits
-from histodg.sources.checks import check_counts, check_groups, check_unreadable
-from histodg.sources.copies import conflicting_copies
+from histodg.sources.checks import check_counts, check_groups, check_unreadable, conflicting_copies
 from histodg.sources.entry import Entry, bullets
 from histodg.sources.fingerprint import Source, content_digest, count_groups, tabulate
 from histodg.sources.folders import root_of
-from histodg.sources.images import as_patch
+from histodg.sources.images import as_patch, assign_bits
 from histodg.sources.listing import Listing, origin
 from histodg.sources.request import Found, ReadRequest
 from histodg.sources.scanning import checked_contents, look_at_all

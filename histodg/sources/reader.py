@@ -28,7 +28,7 @@ from histodg.sources.layouts import candidates, read_folders
 from histodg.sources.manifest import Choices, read_manifest
 from histodg.sources.names import squashed
 from histodg.sources.options import flag
-from histodg.sources.paper.copies import existing, is_url
+from histodg.sources.paper.download import existing, is_url
 from histodg.sources.request import ReadRequest
 from histodg.sources.table import Read, frame_rows
 

@@ -4,7 +4,7 @@ from histodg._util.files import file_digest
 from histodg._util.progress import say
 from histodg.config import Settings
 from histodg.dataset import SMALL_SUFFIX
-from histodg.shards.build_once import build_once
+from histodg.shards.current import build_once
 from histodg.shards.index import Location, read_index
 from histodg.stages.start import as_stage, data_stage_arguments
 from histodg.workspace import Workspace

@@ -60,7 +60,7 @@ def train(workspace: Workspace, settings: Settings) -> None:
     from histodg.runs.record import Plan
     from histodg.runs.store import export_runs
     from histodg.sweep.executor import train_runs
-    from histodg.sweep.queue_status import started_plan
+    from histodg.sweep.status import started_plan
 
     specs = plan_runs(settings, workspace)
     # torchrun can start this stage on several nodes.

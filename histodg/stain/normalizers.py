@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from histodg._util.images import Image, decode
-from histodg._util.quiet_import import import_tiatoolbox
+from histodg._util.program import import_tiatoolbox
 from histodg.errors import UserError
 from histodg.stain.base import Normalizer, stain_treatment
 from histodg.stain.estimate import (

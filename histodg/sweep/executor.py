@@ -17,15 +17,14 @@ from histodg.embedding.store import are_features_intact
 from histodg.errors import UserError
 from histodg.planning.specs import ResolvedMethod, plan_features, plan_runs
 from histodg.planning.twins import reuse_twins
-from histodg.runs.adoption import adopt_runs
 from histodg.runs.finder import RunFinder
 from histodg.runs.record import RunRecord, RunSpec
+from histodg.runs.restoring import adopt_runs
 from histodg.runs.store import Needs
-from histodg.sweep.backlog import Backlog
 from histodg.sweep.board import Board
 from histodg.sweep.heartbeat import HeartbeatWriter
 from histodg.sweep.leases import Devices, devices_for
-from histodg.sweep.ledger import Ledger
+from histodg.sweep.ledger import Backlog, Ledger
 from histodg.sweep.supervisor import WAITING_FOR_GPUS, Supervisor
 from histodg.sweep.work_list import Event, Experiment, Job, WorkList
 from histodg.sweep.worker import Worker

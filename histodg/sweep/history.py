@@ -1,8 +1,9 @@
-"""Which runs were asked for together, and in what order: by sweeps, experiments and `dvc repro`."""
+"""Finds every run that a workspace knows of, and which runs were asked for together."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from histodg._util.yaml_text import parse_yaml
 from histodg.analysis.compared import can_be_compared
 from histodg.config import Settings
 from histodg.errors import UserError
-from histodg.runs.collection import Batch
+from histodg.runs.collection import Batch, Gathered, read_forgotten
 from histodg.runs.finder import RunFinder
 from histodg.runs.record import RunRecord
 from histodg.runs.store import StoredRun
@@ -140,3 +141,44 @@ def _report_section(params: str) -> dict[str, object]:
         if isinstance(fields, dict) and isinstance(section := fields.get("report"), dict):
             return dict(section)
     return {}
+
+
+def gather_runs(workspace: Workspace, *, with_forgotten: bool = False) -> Gathered:
+    """Find the runs. What is missing is judged by the plans of the latest sweep and of metrics/."""
+    finder = RunFinder(workspace)
+    records = finder.records(finder.keys())
+    plans = {path: sweep for path in saved_plans(workspace) for sweep in read_sweeps([path])}
+    sweeps, batches = list(plans.values()), read_history(finder, plans, records)
+    forgotten = set() if with_forgotten else read_forgotten(workspace).in_force(batches)
+    if forgotten:
+        records = [run for run in records if run.spec.key not in forgotten]
+        batches = [rest for batch in batches if (rest := _without(batch, forgotten)).keys]
+
+    planned, left_out = dict(finder.exported), set(finder.plan.not_applicable)
+    for sweep in sweeps[:1]:
+        planned.update(
+            {key: name for experiment in sweep.experiments for name, key in experiment.runs.items()}
+        )
+        left_out.update(sweep.not_applicable)
+    # Of each dataset, the latest sweep knows what is not applicable.
+    latest = {
+        experiment.dataset: sweep for sweep in reversed(sweeps) for experiment in sweep.experiments
+    }
+    accounted_for = {record.spec.key for record in records} | forgotten
+    return Gathered(
+        records,
+        sorted({name for key, name in planned.items() if key not in accounted_for}),
+        finder.predictions,
+        sorted(left_out),
+        reasons={name: sweep.reasons.get(name, {}) for name, sweep in latest.items()},
+        screened_out={
+            name: sorted({m for sweep in sweeps for m in sweep.screened_out.get(name, ())})
+            for name in latest
+        },
+        batches=batches,
+    )
+
+
+def _without(batch: Batch, keys: set[str]) -> Batch:
+    cells = [{name: k for name, k in cell.items() if k not in keys} for cell in batch.cells]
+    return replace(batch, cells=cells)

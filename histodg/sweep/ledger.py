@@ -1,12 +1,14 @@
 """What became of an experiment beside its finished runs: logs, failures and Slurm jobs."""
 
 import errno
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from histodg._util.stored import Stored
 from histodg.errors import DamagedFile, UserError
-from histodg.sweep.work_list import Experiment
+from histodg.runs.store import Needs, StoredRun
+from histodg.sweep.work_list import Experiment, Job, WorkList
 from histodg.workspace import Workspace
 
 WHOLE_EXPERIMENT = "cell"
@@ -94,3 +96,33 @@ def is_disk_full(error: BaseException | None) -> bool:
             return True
         error = error.__cause__
     return False
+
+
+class Backlog:
+    def __init__(self, work_list: WorkList) -> None:
+        self.work_list, self.workspace = work_list, work_list.workspace
+        self._missing = {job.experiment.name: list(job.experiment.runs) for job in work_list.jobs}
+
+    def stored(self, job: Job, name: str) -> StoredRun:
+        return StoredRun.of(self.workspace, job.experiment.runs[name])
+
+    def is_done(self, job: Job, name: str) -> bool:
+        return self.stored(job, name).is_done(Needs.of(job.settings))
+
+    def missing(self, job: Job) -> list[str]:
+        """Returns the names of the job's unfinished runs."""
+        names = self._missing[job.experiment.name]
+        names[:] = [name for name in names if not self.is_done(job, name)]
+        return list(names)
+
+    def count(self) -> int:
+        return sum(len(self.missing(job)) for job in self.work_list.jobs)
+
+    def is_open(self, job: Job, name: str) -> bool:
+        """Whether the run is unfinished, and has not failed in this attempt."""
+        failed = Ledger(self.workspace, job.experiment).has_failed(job.experiment.runs[name])
+        return not failed and not self.is_done(job, name)
+
+    def open_runs(self) -> Iterator[tuple[Job, str]]:
+        for job in self.work_list.jobs:
+            yield from ((job, name) for name in self.missing(job) if self.is_open(job, name))

@@ -12,11 +12,10 @@ from histodg._util.progress import counted, say
 from histodg._util.yaml_text import parse_yaml, read_yaml
 from histodg.errors import UserError
 from histodg.runs.experiments import experiment_names
-from histodg.sweep.backlog import Backlog
 from histodg.sweep.board import Board
 from histodg.sweep.executor import execute
 from histodg.sweep.leases import Devices
-from histodg.sweep.ledger import WHOLE_EXPERIMENT, Ledger
+from histodg.sweep.ledger import WHOLE_EXPERIMENT, Backlog, Ledger
 from histodg.sweep.plan import Sweep
 from histodg.sweep.recording import Recorder
 from histodg.sweep.supervisor import MOST_CRASHES

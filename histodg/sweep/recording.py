@@ -15,16 +15,14 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from histodg._util.files import atomic_directory, digest, file_digest
+from histodg._util.files import atomic_directory, digest, file_digest, link_or_copy
 from histodg._util.git import ensure_identity, git
-from histodg._util.links import link_or_copy
 from histodg._util.progress import say
 from histodg.runs.experiments import experiment_names
 from histodg.runs.features import export_features
 from histodg.runs.record import Plan
 from histodg.runs.store import export_plan
-from histodg.sweep.backlog import Backlog
-from histodg.sweep.ledger import WHOLE_EXPERIMENT, Ledger, is_disk_full, one_line
+from histodg.sweep.ledger import WHOLE_EXPERIMENT, Backlog, Ledger, is_disk_full, one_line
 from histodg.sweep.plan import Sweep
 from histodg.sweep.work_list import Experiment
 from histodg.workspace import Workspace

@@ -13,15 +13,14 @@ from histodg._util.program import program
 from histodg._util.progress import counted, say
 from histodg.config import TrainSettings
 from histodg.errors import UserError
-from histodg.sweep.backlog import Backlog
 from histodg.sweep.board import Board
 from histodg.sweep.executor import execute
 from histodg.sweep.leases import Devices
-from histodg.sweep.ledger import Ledger
+from histodg.sweep.ledger import Backlog, Ledger
 from histodg.sweep.options import Slurm
 from histodg.sweep.plan import Sweep
 from histodg.sweep.recording import Recorder
-from histodg.sweep.slurm_queue import active_jobs, require_slurm
+from histodg.sweep.status import active_jobs, require_slurm
 from histodg.sweep.work_list import Job
 from histodg.workspace import Workspace
 

@@ -1,27 +1,103 @@
 """A sweep's plan against what has become of it. Imports neither torch nor DVC."""
 
+import os
+import shutil
+import subprocess
 from collections import Counter, defaultdict
+from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
+from histodg._util.git import git
 from histodg._util.progress import say
-from histodg.errors import UserError, require_format
+from histodg._util.yaml_text import parse_yaml
+from histodg.errors import DamagedFile, UserError, require_format
 from histodg.render.formats import printable, text_table
 from histodg.render.table import Table, TableEntry, words
 from histodg.runs.experiments import experiment_names
 from histodg.runs.finder import RunFinder
-from histodg.runs.record import RunRecord
+from histodg.runs.record import Plan, RunRecord
 from histodg.runs.store import RECORD_FORMAT, Needs, StoredRun
 from histodg.sweep.board import worker_table
 from histodg.sweep.heartbeat import Heartbeat, read_heartbeats
 from histodg.sweep.ledger import WHOLE_EXPERIMENT, Failure, Ledger
 from histodg.sweep.plan import read_sweeps, saved_plans
-from histodg.sweep.queue_status import QueuedExperiment, queue_table, queued_experiments
-from histodg.sweep.slurm_queue import active_jobs
 from histodg.sweep.work_list import Experiment
 from histodg.workspace import Workspace
+from histodg.workspace.dvc import queue_tasks
+
+
+def require_slurm() -> None:
+    for command in ("sbatch", "srun", "squeue"):
+        if shutil.which(command) is None:
+            raise UserError(f"--slurm needs {command}, which is not here. Use a login node.")
+
+
+def active_jobs() -> set[str]:
+    """Returns the ids of this user's waiting and running jobs."""
+    require_slurm()
+    command = ["squeue", "--noheader", "--array", "--all", f"--user={os.getuid()}", "--format=%i"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        raise UserError(f"Slurm does not answer: {done.stderr.strip()}")
+    return set(done.stdout.split())
+
+
+@dataclass(frozen=True)
+class QueuedExperiment:
+    name: str
+    state: str
+    """queued, running, failed or dead."""
+    dataset: str
+    algorithms: str
+    runs: int | None
+    """The number of its runs, which is known once its train stage has started."""
+    finished: int | None
+
+
+def started_plan(workspace: Workspace, experiment: str) -> Path:
+    """Returns the file in which an experiment's train stage says which runs it wants."""
+    return workspace.local / "started" / f"{experiment}.json"
+
+
+def queued_experiments(workspace: Workspace) -> list[QueuedExperiment]:
+    recorded, found = experiment_names(workspace.main), []
+    for task in queue_tasks(workspace):
+        if task.state == "success" or (task.state == "failed" and task.name in recorded):
+            continue
+        params = parse_yaml(git(workspace.main, "show", f"{task.commit}:params.yaml"))
+        methods = params.get("algorithms") or "the default ones"
+        methods = ", ".join(map(str, methods)) if isinstance(methods, list) else str(methods)
+        runs = finished = None
+        with suppress(FileNotFoundError, DamagedFile):
+            keys = Plan.read(started_plan(workspace, task.name)).runs.values()
+            runs = len(keys)
+            finished = sum(StoredRun.of(workspace, key).content() is not None for key in keys)
+        dataset = str(params.get("dataset"))
+        found.append(QueuedExperiment(task.name, task.state, dataset, methods, runs, finished))
+    return found
+
+
+def queue_table(queue: list[QueuedExperiment]) -> Table:
+    rows = [
+        [
+            *map(words, (each.name, each.dataset, each.algorithms, each.state)),
+            TableEntry("" if each.runs is None else f"{each.finished} of {each.runs}"),
+        ]
+        for each in queue
+    ]
+    remedies = {
+        "failed": "`dvc queue logs NAME` shows why one failed.",
+        "dead": "A dead experiment's worker was killed. Clear it with `dvc queue kill NAME` and "
+        "queue it again, or run its `histodg sweep --queue` again. Its runs resume.",
+    }
+    notes = [text for state, text in remedies.items() if any(q.state == state for q in queue)]
+    header = ["experiment", "dataset", "algorithms", "state", "runs finished"]
+    return Table("queue", "DVC's queue", header, rows, notes)
+
 
 STATES = ("finished", "diverged", "running", "failed", "waiting")
 

@@ -19,9 +19,8 @@ from pydantic import ValidationError
 
 from histodg._util.progress import say, say_once
 from histodg.errors import UserError
-from histodg.sweep.backlog import Backlog
 from histodg.sweep.leases import Devices, Lease
-from histodg.sweep.ledger import Ledger
+from histodg.sweep.ledger import Backlog, Ledger
 from histodg.sweep.work_list import Event
 from histodg.training.memory import FOR_THE_HOST
 

@@ -8,8 +8,8 @@ from histodg.algorithms.distributed import World
 from histodg.errors import UserError
 from histodg.planning.specs import plan_runs
 from histodg.runs.record import RunSpec
-from histodg.sweep.backlog import Backlog
 from histodg.sweep.heartbeat import HeartbeatWriter
+from histodg.sweep.ledger import Backlog
 from histodg.sweep.work_list import Event, Job, WorkList
 from histodg.training.memory import advising, embedding_advice, training_advice
 from histodg.training.runner import Runner, summary

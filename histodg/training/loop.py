@@ -1,29 +1,103 @@
-"""The protocol's run."""
+"""Trains one run by the protocol, and keeps the checkpoint from which it resumes."""
 
+import errno
+import io
 import math
 import time
+import zipfile
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from histodg._util.files import write_bytes
 from histodg._util.progress import progress, say, show_validation
 from histodg.algorithms import ALGORITHMS, Learner
 from histodg.planning.parts import AVERAGED, SWAD
 from histodg.planning.specs import ResolvedMethod
-from histodg.runs.record import Averaging, Checkpoint
+from histodg.runs.record import Averaging, Checkpoint, Timings, best_checkpoint
+from histodg.targets import MEASURES
 from histodg.training.evaluation import Diverged, Evaluator
-from histodg.training.history import History, load_checkpoint, save_checkpoint
 from histodg.training.machine_use import MachineUse
-from histodg.training.parts.running_mean import RunningMean
-from histodg.training.parts.swad import Swad
+from histodg.training.parts.swad import RunningMean, Swad, Weights
 from histodg.training.parts.t3a import Prototypes
 from histodg.training.rows import Encoder, RunRows
+
+
+@dataclass
+class History:
+    checkpoints: list[Checkpoint] = field(default_factory=list)
+    weights: dict[int, Weights] = field(default_factory=dict)
+    """By step, of the checkpoints that are best by some metric."""
+    predictions: dict[int, dict[str, Tensor]] = field(default_factory=dict)
+    """By step and held-out domain."""
+    timings: Timings = field(default_factory=Timings)
+
+    @property
+    def step(self) -> int:
+        return self.checkpoints[-1].step if self.checkpoints else 0
+
+    @property
+    def chosen(self) -> Checkpoint | None:
+        """The best by F1, or by accuracy where no validation domain has a positive sample."""
+        by_f1 = best_checkpoint(self.checkpoints, "f1")
+        return by_f1 or best_checkpoint(self.checkpoints, "accuracy")
+
+    def add(self, checkpoint: Checkpoint, weights: Weights) -> None:
+        self.checkpoints.append(checkpoint)
+        wanted = {best.step for m in MEASURES if (best := best_checkpoint(self.checkpoints, m))}
+        self.weights = {step: kept for step, kept in self.weights.items() if step in wanted}
+        if checkpoint.step in wanted:
+            self.weights[checkpoint.step] = {n: t.to("cpu", copy=True) for n, t in weights.items()}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            **vars(self),
+            "checkpoints": [checkpoint.model_dump() for checkpoint in self.checkpoints],
+            "timings": self.timings.model_dump(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.checkpoints = [Checkpoint(**fields) for fields in state["checkpoints"]]
+        self.weights, self.predictions = state["weights"], state["predictions"]
+        self.timings = Timings(**state["timings"])
+
+
+def save_checkpoint(path: Path, state: dict[str, Any]) -> None:
+    # Through memory, since torch's own writer reports a full disk as an unnamed RuntimeError.
+    buffer = io.BytesIO()
+    torch.save({**state, "release": version("histodg")}, buffer)
+    write_bytes(path, buffer.getbuffer())
+
+
+def load_checkpoint(path: Path) -> dict[str, Any] | None:
+    """Returns None if there is none to trust. Starting again leads to the same result."""
+    if not path.is_file():
+        return None
+    problem = "is damaged"
+    try:
+        # torch.load does not verify the archive's checksums.
+        with zipfile.ZipFile(path) as archive:
+            if archive.testzip() is None:
+                state: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)
+                if state.get("release") == version("histodg"):
+                    return state
+                problem = "was written by another release"
+    except (zipfile.BadZipFile, zlib.error, RuntimeError, EOFError, ValueError):
+        pass
+    except OSError as error:
+        # A damaged offset makes zipfile seek to a negative position.
+        if error.errno != errno.EINVAL:
+            raise
+    say(f"{path} {problem}, so this run starts again.")
+    return None
 
 
 @dataclass(frozen=True)

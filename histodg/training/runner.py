@@ -19,8 +19,8 @@ from histodg.algorithms.distributed import World
 from histodg.config import Metric, Settings
 from histodg.embedding.store import parts_of_other_runs
 from histodg.errors import UserError
-from histodg.planning.components import components_of
 from histodg.planning.recorded_settings import settings_of_run
+from histodg.planning.resolved import components_of
 from histodg.planning.specs import ResolvedMethod
 from histodg.planning.twins import announce
 from histodg.runs.features import EmbeddingStats, FeaturePart
@@ -30,8 +30,7 @@ from histodg.runs.store import StoredRun
 from histodg.shards.index import Index, Location, read_index
 from histodg.shards.streaming import open_or_stream
 from histodg.targets import MEASURES
-from histodg.training.bags.cache import BagCache
-from histodg.training.bags.rows import BagRows
+from histodg.training.bags.rows import BagCache, BagRows
 from histodg.training.frozen.features import PatchFeatures
 from histodg.training.frozen.rows import FeatureRows
 from histodg.training.loop import Outcome, Trainer

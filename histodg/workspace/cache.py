@@ -11,9 +11,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from histodg._util.files import atomic_file, file_digest, write_text
+from histodg._util.files import atomic_file, file_digest, link_or_copy, write_text
 from histodg._util.git import git, ignore, workspace_root
-from histodg._util.links import link_or_copy
 from histodg.errors import UserError
 from histodg.workspace.dvc import cache_folder, dvc_config
 from histodg.workspace.remote import address

@@ -1,10 +1,12 @@
-"""The files of a new workspace, and which edition of each a workspace holds."""
+"""Holds the files of a new workspace, and makes a workspace from them."""
 
 from pathlib import Path
 
-from histodg._util.files import digest
+from histodg._util.files import digest, write_text
+from histodg._util.git import ensure_identity, git
 from histodg._util.stored import Stored
 from histodg.errors import UserError
+from histodg.workspace.catalog import write_catalog
 from histodg.workspace.paths import Workspace
 
 PIPELINE_FILES = (
@@ -64,3 +66,29 @@ def require_upgraded(workspace: Workspace) -> None:
             f"The pipeline in {workspace.main} comes from another release of histodg. Run "
             "`histodg upgrade` there. It keeps your edits, and nothing is packed or trained again."
         )
+
+
+def create_workspace(directory: Path | str) -> Workspace:
+    directory = Path(directory)
+    if directory.exists() and (not directory.is_dir() or any(directory.iterdir())):
+        raise UserError(f"{directory} exists and is not an empty folder. Choose another.")
+    maintained = maintained_files()
+    for name, text in (template_files(STARTING_FILES) | maintained).items():
+        write_text(directory / name, text)
+    Editions.of(maintained).write(directory / EDITIONS_FILE)
+    write_text(directory / ".dvc" / ".gitignore", "/config.local\n/tmp\n/cache\n")
+    workspace = Workspace.at(directory)
+    write_catalog(workspace, [])
+    git(directory, "init", "--quiet")
+    ensure_identity(directory)
+    git(directory, "add", "--all")
+    git(directory, "commit", "--quiet", "--message", "Create a histodg workspace")
+    return workspace
+
+
+def workspace_if_any() -> Workspace | None:
+    """Returns the workspace around the current folder, for commands that also work outside one."""
+    try:
+        return Workspace.find()
+    except UserError:
+        return None

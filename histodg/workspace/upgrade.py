@@ -15,10 +15,8 @@ from histodg._util.git import git
 from histodg._util.yaml_text import parse_yaml
 from histodg.config import load_settings
 from histodg.errors import UserError
-from histodg.migrations.outputs import mark_outputs
-from histodg.migrations.pipeline import migrate_pipeline
-from histodg.migrations.settings import with_new_settings
-from histodg.migrations.templates import held_editions, released_edition
+from histodg.migrations.pipeline import mark_outputs, migrate_pipeline
+from histodg.migrations.settings import held_editions, released_edition, with_new_settings
 from histodg.workspace.dvc import locked_stages
 from histodg.workspace.paths import Workspace
 from histodg.workspace.template import (

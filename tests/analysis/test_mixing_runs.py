@@ -7,8 +7,7 @@ from histodg.analysis.comparability import check_comparable, conflicts
 from histodg.analysis.filters import narrow, without_repeats
 from histodg.errors import UserError
 from histodg.runs.collection import Gathered
-from histodg.runs.components import Components
-from histodg.runs.record import CodeStamp, RunSpec
+from histodg.runs.record import CodeStamp, Components, RunSpec
 
 
 def found(*runs):

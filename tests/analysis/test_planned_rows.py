@@ -10,9 +10,8 @@ from histodg.algorithms import ALGORITHMS
 from histodg.analysis.comparability import conflicts
 from histodg.migrations.weights import complete_components
 from histodg.models.pooling import AttentionPooling
-from histodg.planning.components import components_of
 from histodg.planning.parts import PARTS
-from histodg.planning.resolved import ResolvedMethod
+from histodg.planning.resolved import ResolvedMethod, components_of
 from histodg.planning.specs import plan_runs
 from histodg.workspace import Workspace
 

@@ -33,7 +33,7 @@ from histodg.runs.collection import Gathered
 from histodg.runs.predictions import probabilities_of
 from histodg.shards.index import Location, read_index
 from histodg.shards.pack import pack_dataset
-from histodg.workspace.scaffold import create_workspace
+from histodg.workspace.template import create_workspace
 
 SCRIPT = '<script>document.title="x"</script>'
 TEX = r"\input{x} $_^&#%~ [Köln]|乳腺"
@@ -301,7 +301,7 @@ def test_current_keeps_the_runs_that_params_would_give(study, monkeypatch):
         for spec in plan_runs(wanted, workspace)
     ]
     monkeypatch.chdir(workspace.root)
-    monkeypatch.setattr("histodg.sweep.gather.gather_runs", lambda workspace: Gathered(runs))
+    monkeypatch.setattr("histodg.sweep.history.gather_runs", lambda workspace: Gathered(runs))
     with pytest.raises(UserError, match="shards of toy are not up to date"):
         report("--current")
     monkeypatch.setattr("histodg.shards.current.why_stale", lambda workspace, name: None)

@@ -21,7 +21,7 @@ from histodg.render.report import Report
 from histodg.reporting.command import make_report
 from histodg.runs.collection import Gathered
 from histodg.runs.record import Roles
-from histodg.sweep.gather import gather_runs
+from histodg.sweep.history import gather_runs
 from histodg.workspace import Workspace
 
 

@@ -23,9 +23,9 @@ from scipy import stats
 from histodg.analysis.results import Results
 from histodg.analysis.verdict import choose
 from histodg.config import ReportSettings
-from histodg.diagnosis.observed import observed_gap
 from histodg.diagnosis.presentation import advice
 from histodg.diagnosis.shifts import Shift
+from histodg.diagnosis.survey import observed_gap
 from histodg.render.figures import verdict_plot
 from histodg.render.paper import rank_correlation
 from histodg.render.report import Report

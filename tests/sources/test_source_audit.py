@@ -9,8 +9,7 @@ from source_helpers import add, histodg, make_patches, pack, save, stained, writ
 from benchmarks.duplicates import CHANGES, synthetic_hashes
 from histodg.audit import contact_sheet, report
 from histodg.audit.contact_sheet import draw_contact_sheet
-from histodg.audit.duplicates import duplicate_sets
-from histodg.audit.hashes import ROUNDS, near_clusters
+from histodg.audit.duplicates import ROUNDS, duplicate_sets, near_clusters
 from histodg.dataset import DatasetInfo
 from histodg.errors import UserError
 

@@ -9,7 +9,7 @@ import tifffile
 from source_helpers import add, refusal, save, stained, write_table
 
 from histodg.sources.images import Unreadable
-from histodg.sources.slides.mask_files import blocks_of
+from histodg.sources.slides.masks import blocks_of
 
 ROWS = [(n, "ab"[n // 6], ("normal", "tumor")[n % 2], f"p{n}") for n in range(12)]
 

@@ -17,7 +17,7 @@ from source_helpers import add, images_by_origin, pack, refusal, save, stained, 
 from histodg.errors import UserError
 from histodg.sources.images import Unreadable
 from histodg.sources.slides import slide as slides
-from histodg.sources.slides.inspection import inspect_slides
+from histodg.sources.slides.cutting import inspect_slides
 from histodg.sources.slides.thumbnail import COLOURS
 
 HEADER = ["slide", "annotation", "domain"]

@@ -13,10 +13,10 @@ from small import use_tiny
 
 from histodg._util.git import git
 from histodg.runs.experiments import experiment_names
-from histodg.sweep.gather import gather_runs
+from histodg.sweep.history import gather_runs
 from histodg.workspace import Workspace
 from histodg.workspace.dvc import queue_workers
-from histodg.workspace.scaffold import create_workspace
+from histodg.workspace.template import create_workspace
 
 SMALL = {
     "algorithms": ["ERM"],

@@ -20,8 +20,8 @@ from histodg.config import StreamSettings, load_settings
 from histodg.errors import UserError
 from histodg.planning.specs import plan_runs
 from histodg.runs.store import StoredRun
-from histodg.shards.cache import Cache, Hold
 from histodg.shards.index import Location, read_description
+from histodg.shards.streaming import Cache, Hold
 from histodg.sweep.executor import train_runs
 from histodg.workspace.catalog import stage_demo
 from histodg.workspace.remote import address

@@ -10,10 +10,10 @@ from histodg.planning.specs import plan_runs
 from histodg.runs.collection import Gathered
 from histodg.sweep.executor import train_runs
 from histodg.sweep.experiments import experiments_of
-from histodg.sweep.gather import gather_runs
+from histodg.sweep.history import gather_runs
+from histodg.sweep.launch import screened_sweeps
 from histodg.sweep.plan import Sweep, saved_plans, settings_of
 from histodg.sweep.request import SweepRequest
-from histodg.sweep.screening import screened_sweeps
 
 METHODS = ["CORAL", "ERM", "GroupDRO", "MMD", "Mixup", "SD"]
 

@@ -23,10 +23,10 @@ from sweep_support import (
 from histodg._util.git import git
 from histodg._util.yaml_text import edit_yaml
 from histodg.errors import UserError
-from histodg.runs.adoption import adopt_runs
 from histodg.runs.experiments import experiment_commits, experiment_names
+from histodg.runs.restoring import adopt_runs
 from histodg.runs.store import StoredRun
-from histodg.sweep.gather import gather_runs
+from histodg.sweep.history import gather_runs
 from histodg.sweep.plan import Sweep, saved_plans
 from histodg.sweep.recording import record_experiment, take_snapshot
 

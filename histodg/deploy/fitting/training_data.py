@@ -26,7 +26,7 @@ from histodg.shards.bags import BagReader
 from histodg.shards.index import Index, Location, read_index
 from histodg.shards.reader import Reader, Rows
 from histodg.shards.streaming import open_or_stream
-from histodg.training.splits import split_of
+from histodg.training.rows import split_of
 from histodg.workspace import Workspace
 
 SAMPLES_PER_PART = 512

@@ -10,8 +10,8 @@ from scipy.special import softmax
 
 from histodg._util.progress import counted
 from histodg.analysis.intervals import LEVEL
+from histodg.deploy.card import Calibration
 from histodg.deploy.local import thresholds
-from histodg.deploy.local.calibration_record import Calibration
 from histodg.deploy.local.cases import Cases, sample_noun
 from histodg.deploy.local.scores import TITLES, CaseScores, Labels, number_patients, t_quantile
 from histodg.deploy.model import Model, answers_at

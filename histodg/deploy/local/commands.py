@@ -17,7 +17,7 @@ from histodg.deploy.overlap import find_overlap, record_calibration
 from histodg.deploy.tables import write_csv
 from histodg.errors import UserError
 from histodg.render.formats import printable, text_table
-from histodg.render.row_keys import RowKeys
+from histodg.render.pages import RowKeys
 from histodg.workspace import Workspace
 
 EVALUATION_FILES = ("evaluation.html", "scores.csv", "predictions.csv", "keys.csv")

@@ -13,9 +13,8 @@ from histodg.deploy.local.evaluation import DomainResult, Findings
 from histodg.deploy.local.scores import TITLES, CaseScores
 from histodg.render.figures import BLUE, GREY, ORANGE, Picture, panels, style
 from histodg.render.formats import printable
-from histodg.render.pages import page_template
+from histodg.render.pages import RowKeys, page_template
 from histodg.render.profiles import LEAST_SHARE
-from histodg.render.row_keys import RowKeys
 from histodg.render.table import NOTHING, UNDEFINED, Table, TableEntry, percent, words
 
 

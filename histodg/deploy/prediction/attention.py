@@ -16,7 +16,7 @@ from histodg.dataset import Bag
 from histodg.deploy.model import Model, ScoredBag
 from histodg.deploy.prediction.heat_maps import COLOUR_MAP, Layer, TiledSlide, save_map
 from histodg.errors import UserError
-from histodg.sources.bags.places import usual_step
+from histodg.sources.bags.feature_files import usual_step
 from histodg.sources.images import Unreadable
 from histodg.sources.slides.slide import Slide
 from histodg.sources.slides.tiles import Grid, read_tiles

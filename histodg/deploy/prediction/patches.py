@@ -11,11 +11,12 @@ from histodg._util.progress import progress, say
 from histodg.deploy.model import Model
 from histodg.deploy.prediction.reading import samples_for
 from histodg.errors import UserError
-from histodg.sources.bit_depths import ask_for_bits, bits_of
 from histodg.sources.entry import Entry, bullets
 from histodg.sources.images import (
     Unreadable,
     as_patch,
+    ask_for_bits,
+    bits_of,
     depth_of,
     load,
     open_image,

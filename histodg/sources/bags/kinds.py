@@ -63,7 +63,7 @@ def _kind(root: Path, path: str, tiff_slides: bool) -> Kind | None:
 
 def _is_dicom(path: Path) -> bool:
     """Tell whether this is a DICOM slide, which may be a folder or a file without a suffix."""
-    from histodg.sources.slides.dicom import is_dicom
+    from histodg.sources.slides.slide_files import is_dicom
 
     with suppress(OSError, ValueError):
         return any(map(is_dicom, islice(path.iterdir(), PROBED) if path.is_dir() else [path]))

@@ -14,8 +14,13 @@ from histodg.errors import UserError
 from histodg.sources import names
 from histodg.sources.bags.feature_files import load_bag, prepare_readers
 from histodg.sources.bags.slide_names import group_by_slide, name_slides, without_suffix
-from histodg.sources.checks import check_counts, check_groups, check_slide_names, check_unreadable
-from histodg.sources.copies import conflicting_copies
+from histodg.sources.checks import (
+    check_counts,
+    check_groups,
+    check_slide_names,
+    check_unreadable,
+    conflicting_copies,
+)
 from histodg.sources.entry import Entry, bullets
 from histodg.sources.fingerprint import Source, content_digest, count_groups, tabulate
 from histodg.sources.folders import root_of

@@ -8,8 +8,7 @@ from histodg.sources.archives import unpack_folder, unpacked
 from histodg.sources.bundles.tables import read_bundles
 from histodg.sources.entry import Entry
 from histodg.sources.manifest import Choices
-from histodg.sources.paper.copies import download_folder, find_table
-from histodg.sources.paper.download import RemoteFile, download
+from histodg.sources.paper.download import RemoteFile, download, download_folder, find_table
 from histodg.sources.patch_files import find_patches
 from histodg.sources.request import AddRequest, Found
 from histodg.sources.table import whole_numbers

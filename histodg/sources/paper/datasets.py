@@ -11,7 +11,7 @@ from histodg.errors import UserError
 from histodg.sources.entry import bullets
 from histodg.sources.fingerprint import Counts
 from histodg.sources.paper import camelyon17, histopantum, midog
-from histodg.sources.paper.copies import existing, is_url, local_copy
+from histodg.sources.paper.download import existing, is_url, local_copy
 from histodg.sources.request import AddRequest, Found
 from histodg.workspace import Workspace
 

@@ -8,8 +8,7 @@ from histodg.sources.archives import is_archive, unpack_folder, unpacked
 from histodg.sources.entry import Entry
 from histodg.sources.folders import is_image, walk
 from histodg.sources.names import class_name
-from histodg.sources.paper.copies import download_folder
-from histodg.sources.paper.download import download, zenodo_files
+from histodg.sources.paper.download import download, download_folder, zenodo_files
 from histodg.sources.patch_files import find_patches
 from histodg.sources.request import AddRequest, Found
 from histodg.workspace import Workspace

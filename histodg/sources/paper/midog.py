@@ -27,8 +27,7 @@ from histodg.sources.images import (
     to_rgb,
 )
 from histodg.sources.listing import Listing, origin
-from histodg.sources.paper.copies import download_folder, find_table
-from histodg.sources.paper.download import download, zenodo_files
+from histodg.sources.paper.download import download, download_folder, find_table, zenodo_files
 from histodg.sources.request import AddRequest, Found
 from histodg.sources.table import whole_numbers
 from histodg.sources.workers import in_chunks

@@ -1,7 +1,8 @@
 """Cuts each slide once, into a folder that an interrupted job finds again."""
 
 import shutil
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -15,7 +16,7 @@ from histodg.dataset import Patch
 from histodg.errors import DamagedFile, UserError
 from histodg.sources.checks import check_counts
 from histodg.sources.entry import Entry, bullets
-from histodg.sources.fingerprint import Tiling, format_counts
+from histodg.sources.fingerprint import Source, Tiling, format_counts
 from histodg.sources.images import Unreadable, encode_png
 from histodg.sources.listing import Listing, origin
 from histodg.sources.slides import slide as slides
@@ -29,6 +30,7 @@ from histodg.sources.slides.accounts import (
 )
 from histodg.sources.slides.labels import Labels, annotation_digest, read_labels
 from histodg.sources.slides.regions import Tile, tile_side
+from histodg.sources.slides.slide import describe_slide
 from histodg.sources.slides.slide_files import slide_digest
 from histodg.sources.slides.thumbnail import draw_thumbnail
 from histodg.sources.slides.tiles import Grid, candidate_tiles, open_slide
@@ -208,3 +210,37 @@ class SlideCutter:
 
 def _digests(folder: Path) -> dict[str, str]:
     return {name: file_digest(folder / name) for name in CUT_FILES}
+
+
+def inspect_slides(
+    workspace: Workspace, name: str, tiles: Iterable[tuple[str, str]]
+) -> tuple[str, list[str]]:
+    """Each annotation name's account, and warnings. `tiles` has each one's origin and class."""
+    try:
+        listing = Listing.open(workspace, Source.read(workspace.source(name)))
+    except UserError:
+        return "The slides are not on this machine, so their annotations are not listed.", []
+    cutter, taken = SlideCutter.of(workspace, listing), defaultdict(list)
+    for place, label in tiles:
+        slide, _, corner = place.rpartition("@")
+        x, y = map(int, corner.split(","))
+        taken[slide].append((label, x, y))
+    slides = []
+    for entry in listing.entries():
+        try:
+            slides.append(
+                cutter.shown(entry)
+                if cutter.is_cut(entry)
+                else _recounted(cutter, entry, taken[origin(entry.path)])
+            )
+        except Unreadable as reason:
+            return "", [f"{entry.where}: {reason}. Restore it, or run `histodg add {name}` again."]
+    return cutter.summary(slides), account_warnings(slides, cutter.tiling)
+
+
+def _recounted(cutter: SlideCutter, entry: Entry, tiles: list[Tile]) -> CutSlide:
+    """For shards that were pulled, or whose cuts were deleted."""
+    labels = cutter.labels(entry, describe_slide(cutter.listing.root / entry.path))
+    thumbnail = cutter.thumbnail(entry)
+    account = account_of(labels, cutter.tiling, tiles)
+    return CutSlide(entry, account, thumbnail if thumbnail.is_file() else None)

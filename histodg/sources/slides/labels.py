@@ -16,8 +16,7 @@ from histodg.sources.images import Unreadable, read_file, require_file
 from histodg.sources.labels import EXCLUDE
 from histodg.sources.slides.annotations import Annotations, Outline, parse_annotations
 from histodg.sources.slides.annotations.outlines import Points
-from histodg.sources.slides.mask_files import is_mask
-from histodg.sources.slides.masks import Mask
+from histodg.sources.slides.masks import Mask, is_mask
 from histodg.sources.slides.regions import (
     UNMAPPED,
     Box,

@@ -12,7 +12,7 @@ from typing import Any
 import openslide
 from PIL import Image, ImageCms
 
-from histodg._util.quiet_import import import_tiatoolbox
+from histodg._util.program import import_tiatoolbox
 from histodg.sources import limits
 from histodg.sources.images import (
     Unreadable,
@@ -23,8 +23,8 @@ from histodg.sources.images import (
     require_file,
     to_rgb,
 )
-from histodg.sources.slides.dicom import series_of
 from histodg.sources.slides.regions import Box
+from histodg.sources.slides.slide_files import series_of
 from histodg.sources.slides.tiff_tags import described_mpp, require_shown_rightly
 
 BLOCK = 2048

@@ -96,3 +96,26 @@ class Swad:
         self.undecided = [(loss, Span(**span)) for loss, span in state["undecided"]]
         self.valley = state["valley"] and Span(**state["valley"])
         self.threshold = state["threshold"]
+
+
+@dataclass
+class RunningMean:
+    """Keeps the running mean of the weights, which Averaged (ERM++, Teterwak 2023) scores."""
+
+    first: int
+    """This is the first step whose weights count."""
+    span: Span | None = None
+
+    def after_step(self, step: int, weights: Weights) -> None:
+        if self.span:
+            # A checkpoint is read to the host.
+            self.span.mean = {n: t.to(weights[n].device) for n, t in self.span.mean.items()}
+            self.span.extend(Span(step, step, weights))
+        elif step >= self.first:
+            self.span = Span(step, step, {name: tensor.clone() for name, tensor in weights.items()})
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"span": self.span and vars(self.span)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.span = state["span"] and Span(**state["span"])

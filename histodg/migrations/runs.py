@@ -1,10 +1,32 @@
-"""The components of runs that were recorded before format 3, as far as their names tell."""
+"""Mends what earlier releases recorded of a run: its components, its warnings, and whether it applied."""
 
 import re
+from collections.abc import Iterable
 
 from histodg.hyperparameters import SHARED
-from histodg.runs.components import BACKBONE, Components
-from histodg.runs.record import RunRecord
+from histodg.runs.record import BACKBONE, Components, RunRecord
+
+RULES_OF_TWO_DOMAINS = frozenset(
+    {
+        *("ANDMask", "CAD", "CDANN", "CORAL", "CausIRL_CORAL", "CausIRL_MMD", "CondCAD", "DANN"),
+        *("EQRM", "Fish", "Fishr", "GroupDRO", "IGA", "MLDG", "MMD", "Mixup", "RDM", "SANDMask"),
+        *("TRM", "Transfer", "VREx"),
+    }
+)
+"""Release 0.1.0 ran these with one training domain too, where they are not applicable."""
+
+
+def trained_on_one_domain(records: Iterable[RunRecord]) -> set[tuple[str, str]]:
+    """Find the datasets and methods that have such runs. A table calls them not applicable."""
+    return {
+        (spec.dataset, spec.method)
+        for spec in (run.spec for run in records)
+        if spec.held_out
+        and not spec.serves_selection_only
+        and len(spec.training_domains) == 1
+        and spec.method.partition("+")[0] in RULES_OF_TWO_DOMAINS
+    }
+
 
 NOT_RECORDED = "unrecorded"
 """Stands for the digest of weights that may have been overwritten since the run."""
@@ -40,3 +62,10 @@ def guess_components(run: RunRecord) -> Components:
 
 def unrecorded_weights(run: RunRecord) -> dict[str, str]:
     return {f"{BACKBONE} {run.backbone}": NOT_RECORDED}
+
+
+def without_slide_name(warning: str) -> str:
+    """Up to format 2, the warning of unreadable tiles ended with the name of a slide."""
+    return re.sub(
+        r"(?s)^(Left out .* unreadable tiles? of .* slides?), such as .*", r"\1.", warning
+    )
