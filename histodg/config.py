@@ -42,7 +42,7 @@ Names = Annotated[list[str], BeforeValidator(_as_list)]
 Selection = Literal["training-domain", "leave-one-domain-out", "oracle"]
 Standardize = Literal["backbone", "patch"]
 Borders = Literal["black", "mirror"]
-Metric = Literal["accuracy", "f1", "balanced_accuracy", "auroc"]
+Metric = str
 """The name of a measure. histodg.targets defines them."""
 
 
@@ -160,7 +160,7 @@ class ReportSettings(SettingsGroup):
     takes the held-out domain's own 20% at the last checkpoint, so it is no valid estimate."""
     metric: Metric | None = None
     """The measure that methods are judged by. Without the line, it is F1."""
-    select_by: Literal[Metric, "own"] = "f1"
+    select_by: Metric = "f1"
     """The measure that picks the draw and the checkpoint. `own` is each column's own measure, and
     null is `report.metric`."""
     part: Literal["all", "in"] = "all"

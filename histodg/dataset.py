@@ -16,6 +16,10 @@ if TYPE_CHECKING:
 
 SMALL_SUFFIX = "_small"
 
+Design = Literal["in turn", "site folds", "patient folds", "given folds"]
+"""A few large sites are held out in turn, and any others in folds of whole sites. A single site has
+folds of patients. Given folds are those of the table's own column."""
+
 
 def unset(value: object) -> bool:
     """A field is written only where it is used, since DVC packs again whatever file has changed."""
@@ -86,7 +90,9 @@ class DatasetInfo(BaseModel):
     tiling: Tiling | None = Field(default=None, exclude_if=unset)
     """Slides: how they are tiled."""
     target_kind: str = Field(default="classes", exclude_if=lambda kind: kind == "classes")
-    """What is predicted. Any other kind has no `classes` and no `positive`."""
+    """What is predicted. Grades list their `classes` in order. A number and survival have none."""
+    design: Design = Field(default="in turn", exclude_if=lambda design: design == "in turn")
+    """How samples are held out unless the `domains` settings say otherwise."""
 
     @property
     def target(self) -> "Target":
@@ -120,6 +126,8 @@ class Patch:
     """The slide or patient, or "" where it is not known."""
     origin: str
     """Where it came from, relative to the source."""
+    fold: str = ""
+    """The fold that the source gives it, if any."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -161,3 +169,4 @@ class LabelledSlide:
     mpp: float | None
     read_bag: Callable[[], Bag] | None
     """None for a whole slide."""
+    fold: str = ""

@@ -148,8 +148,9 @@ class Classes(Target):
     """Each sample is of one class. The index holds the class's place among `names`."""
 
     kind: ClassVar[str] = "classes"
-    measures: ClassVar[Sequence[Measure]] = tuple(CLASS_MEASURES.values())
+    measures: ClassVar[Sequence[ClassMeasure]] = tuple(CLASS_MEASURES.values())
     default_measures: ClassVar[Sequence[str]] = ("f1", "accuracy")
+    has_class_logits: ClassVar[bool] = True
 
     names: Sequence[str]
     positive: int | None
@@ -159,10 +160,10 @@ class Classes(Target):
         names, positive = described.classes, described.positive
         return cls(names, None if positive is None else names.index(positive))
 
-    def encode(self, label: str) -> int:
+    def encode(self, label: str) -> tuple[float, ...]:
         if label not in self.names:
             raise unknown("class", label, self.names)
-        return self.names.index(label)
+        return (self.names.index(label),)
 
     def truth(self, samples: "pd.DataFrame") -> NDArray[np.int64]:
         return np.asarray(samples["label"].to_numpy(np.int64))
@@ -187,13 +188,20 @@ class Classes(Target):
 
     @property
     def prediction_columns(self) -> list[str]:
-        return [f"p{label}" for label in range(self.width)]
+        return [f"p{label}" for label in range(len(self.names))]
 
     def answers(self, predictions: Probabilities) -> dict[str, Any]:
         """Returns the likeliest class, and each class's probability."""
         likeliest = np.array(self.names, object)[predictions.argmax(1)]
         each = {f"p_{name}": predictions[:, label] for label, name in enumerate(self.names)}
         return {"prediction": likeliest, **each}
+
+    def measure(self, name: str, truth: Labels, predictions: Probabilities) -> float | None:
+        (measure,) = (measure for measure in self.measures if measure.name == name)
+        return measure.of(truth, predictions, self.positive)
+
+    def mean_loss(self, truth: Labels, predictions: Probabilities) -> float:
+        return _cross_entropy(truth, predictions)
 
     def score(self, truth: Labels, predictions: Probabilities) -> dict[str, Any]:
         return self.score_each([(truth, predictions)])[0]
@@ -205,13 +213,13 @@ class Classes(Target):
             {"loss": _cross_entropy(*pair), "confusion": matrix.tolist()}
             for pair, matrix in zip(predicted, matrices, strict=True)
         ]
-        for name, measure in CLASS_MEASURES.items():
+        for measure in self.measures:
             if measure.needs_probabilities:
                 values = [measure.of(*pair, self.positive) for pair in predicted]
             else:
                 values = [defined(value) for value in measure.of_confusion(matrices, self.positive)]
             for fields, value in zip(scores, values, strict=True):
-                fields[name] = value
+                fields[measure.name] = value
         return scores
 
 
