@@ -8,7 +8,6 @@ from pathlib import Path
 from histodg._util.files import digest, slug, write_text
 from histodg._util.outputs import is_own_output, require_writable, write_output
 from histodg._util.progress import progress
-from histodg.analysis.mistakes import Gallery, gallery
 from histodg.analysis.results import Results
 from histodg.analysis.roster import FINE_TUNED
 from histodg.render import figures
@@ -22,6 +21,7 @@ from histodg.render.formats import (
     printable,
 )
 from histodg.render.latex import latex_document, latex_section, tabular
+from histodg.render.mistakes import Gallery, gallery
 from histodg.render.pages import RowKeys, page_template
 from histodg.render.profiles import confusion_csv, profile_pictures
 from histodg.render.scores import scores_csv

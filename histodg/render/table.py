@@ -1,7 +1,12 @@
 """A table that knows nothing of the format that it will be written in."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from histodg.targets import Unit
 
 NOTHING = "n/a"
 INCOMPLETE = "*"
@@ -21,10 +26,10 @@ class TableEntry:
     """The standard error over trials, which a single trial lacks."""
     interval: tuple[float, float] | None = None
     shade: float | None = None
-    """From 0 for the column's worst to 1 for its best."""
+    """It runs from 0 for the column's worst entry to 1 for its best."""
     complete: bool = True
     label: str | None = None
-    """For a name: the name without footnote marks."""
+    """The text without footnote marks, if the entry is a name and not a number."""
     marks: tuple[str, ...] = ()
     """The marks in `text` that a footnote explains."""
     over_trials: bool = False
@@ -52,6 +57,22 @@ class Table:
 
 def words(text: str, *marks: str) -> TableEntry:
     return TableEntry("".join([text, *marks]), label=text, marks=marks)
+
+
+def count(number: int) -> TableEntry:
+    return TableEntry(f"{number:,}", int(number))
+
+
+def score(
+    value: float | None, unit: "Unit", interval: tuple[float, float] | None = None
+) -> TableEntry:
+    """Shows a score in its measure's unit, followed by its interval if it has one."""
+    if value is None or math.isnan(value):
+        return TableEntry(UNDEFINED)
+    text = unit.text(value)
+    if interval:
+        text += f" ({unit.text(interval[0])} to {unit.text(interval[1])})"
+    return TableEntry(text, value, interval=interval)
 
 
 def percent(value: float | None, *, signed: bool = False, complete: bool = True) -> TableEntry:
@@ -85,7 +106,7 @@ def shaded(
 
 
 def shade_colour(shade: float) -> str:
-    """Six hexadecimal digits, from white to a blue that black text is still legible on."""
+    """Returns six hexadecimal digits, from white to a blue that black text is still legible on."""
     return "".join(f"{round(255 + shade * (full - 255)):02X}" for full in (133, 186, 224))
 
 

@@ -22,12 +22,12 @@ from typer.testing import CliRunner
 from histodg._util.images import encode
 from histodg._util.outputs import write_output
 from histodg.analysis.comparability import check_comparable
-from histodg.analysis.mistakes import gallery
 from histodg.analysis.results import Results
 from histodg.cli import app
 from histodg.config import ReportSettings, ShardSettings, load_settings
 from histodg.dataset import DatasetInfo, Patch
 from histodg.errors import UserError
+from histodg.render.mistakes import gallery
 from histodg.render.report import Report
 from histodg.runs.collection import Gathered
 from histodg.runs.predictions import probabilities_of

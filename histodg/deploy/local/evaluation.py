@@ -9,13 +9,13 @@ import pandas as pd
 
 from histodg._util.images import Image
 from histodg._util.progress import counted
-from histodg.analysis.mistakes import PER_DOMAIN, Mistake, thumbnail
 from histodg.deploy.arrival import NO_CHECK, Arrival, summarize
 from histodg.deploy.card import ModelCard
 from histodg.deploy.local.cases import Cases, sample_noun
 from histodg.deploy.local.scores import CaseScores, number_patients
 from histodg.deploy.model import Model
 from histodg.deploy.overlap import Overlap
+from histodg.render.mistakes import PER_DOMAIN, Mistake, thumbnail
 
 WORST_SLIDES = 10
 """How many slides of each domain the page lists."""
