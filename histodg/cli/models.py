@@ -1,14 +1,13 @@
 """`histodg diagnose`, and the commands that make and use a model."""
 
-import inspect
-from collections.abc import Callable
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
-from histodg.cli.data import Bits, add
+from histodg.cli.options import with_options
+from histodg.sources.options import AddOptions
 from histodg.study import Study
 
 Force = Annotated[bool, Option("--force", help="Overwrite files that histodg did not write.")]
@@ -40,7 +39,7 @@ TABLE_OPTIONS = ("column", "files", "sheet")
 READING_OPTIONS = (
     *("group_pattern", *TABLE_OPTIONS, "join", "join_sheet", "join_on", "skip_unmatched"),
     *("bits", "skip_unreadable", "skip_conflicts"),
-    *("mapping", "outside", "min_tissue", "min_annotated", "max_per_slide", "slide_mpp", "origin"),
+    *("map", "outside", "min_tissue", "min_annotated", "max_per_slide", "slide_mpp", "origin"),
 )
 """The options of `add` that a model does not decide."""
 
@@ -48,22 +47,6 @@ READING_OPTIONS = (
 class Ensemble(StrEnum):
     draws = "draws"
     trials = "trials"
-
-
-Command = Callable[..., None]
-
-
-def _with_options_of_add(names: tuple[str, ...]) -> Callable[[Command], Command]:
-    """Puts these options, with the help that `add` gives, in the place of `**reading`."""
-
-    def decorate(command: Command) -> Command:
-        *own, _ = inspect.signature(command).parameters.values()
-        borrowed = [inspect.signature(add).parameters[name] for name in names]
-        command.__signature__ = inspect.Signature(own + borrowed)  # type: ignore[attr-defined]
-        command.__annotations__ |= {option.name: option.annotation for option in borrowed}
-        return command
-
-    return decorate
 
 
 def diagnose(
@@ -132,7 +115,7 @@ def fit(
     print(f"{card.summary()}\nWrote {out}.\n{card.notice}")
 
 
-@_with_options_of_add(TABLE_OPTIONS)
+@with_options(AddOptions, (*TABLE_OPTIONS, "bits"))
 def predict(
     model: ModelFile,
     source: Annotated[
@@ -160,7 +143,6 @@ def predict(
             "model's own. Giving it makes ordinary images count as slides.",
         ),
     ] = None,
-    bits: Bits = None,
     slides: Annotated[
         Path | None,
         Option(
@@ -191,7 +173,6 @@ def predict(
             patch_mpp=patch_mpp,
             min_tissue=min_tissue,
             resize=resize,
-            bits=bits,
             slides=slides,
             force=force,
             **reading,
@@ -199,7 +180,7 @@ def predict(
     )
 
 
-@_with_options_of_add(READING_OPTIONS)
+@with_options(AddOptions, READING_OPTIONS)
 def evaluate(
     model: ModelFile,
     source: Labelled,
@@ -221,11 +202,11 @@ def evaluate(
     from histodg.deploy.local import commands
     from histodg.workspace.template import workspace_if_any
 
-    reading |= {"map": reading.pop("mapping"), "mpp": mpp, "patch_mpp": patch_mpp, "resize": resize}
+    reading |= {"mpp": mpp, "patch_mpp": patch_mpp, "resize": resize}
     print(commands.evaluate(workspace_if_any(), model, source, out=out, force=force, **reading))
 
 
-@_with_options_of_add(READING_OPTIONS)
+@with_options(AddOptions, READING_OPTIONS)
 def calibrate(
     model: ModelFile,
     source: Labelled,
@@ -253,7 +234,7 @@ def calibrate(
     from histodg.deploy.local import commands
     from histodg.workspace.template import workspace_if_any
 
-    reading |= {"map": reading.pop("mapping"), "mpp": mpp, "patch_mpp": patch_mpp, "resize": resize}
+    reading |= {"mpp": mpp, "patch_mpp": patch_mpp, "resize": resize}
     done = commands.calibrate(
         workspace_if_any(), model, source, out=out, sensitivity=sensitivity, force=force, **reading
     )

@@ -9,6 +9,7 @@ from filelock import FileLock
 
 from histodg._util.files import write_bytes
 from histodg._util.git import git, keep_out_of_git
+from histodg._util.options import flag
 from histodg._util.progress import say
 from histodg._util.yaml_text import yaml_value
 from histodg.config import load_settings
@@ -20,7 +21,7 @@ from histodg.sources.labels import EXCLUDE, IGNORE
 from histodg.sources.listing import left_out_file, write_fingerprint, write_left_out, write_listing
 from histodg.sources.misread import warn_if_misread
 from histodg.sources.names import class_name
-from histodg.sources.options import AddOptions, flag
+from histodg.sources.options import AddOptions
 from histodg.sources.paper.datasets import DATASETS, find_published
 from histodg.sources.patch_files import find_patches
 from histodg.sources.reader import SampleTable, read_samples, refuse_slide_options

@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
+from histodg._util.options import flag
 from histodg._util.progress import counted, say
 from histodg.errors import UserError
 from histodg.sources.archives import is_archive, unpacked
@@ -27,7 +28,6 @@ from histodg.sources.folders import is_image, root_of, without_wrappers
 from histodg.sources.layouts import candidates, read_folders
 from histodg.sources.manifest import Choices, read_manifest
 from histodg.sources.names import squashed
-from histodg.sources.options import flag
 from histodg.sources.paper.download import existing, is_url
 from histodg.sources.request import ReadRequest
 from histodg.sources.table import Read, frame_rows

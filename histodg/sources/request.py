@@ -4,29 +4,18 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, get_type_hints
+from typing import Any, Literal
 
 from pydantic import TypeAdapter, ValidationError
 
+from histodg._util.options import declared_options, flag
 from histodg.errors import UserError, unknown
-from histodg.sources import limits
 from histodg.sources.archives import unpack_folder
 from histodg.sources.entry import Entry
 from histodg.sources.fingerprint import Allowed, Source
 from histodg.sources.names import positive_class
-from histodg.sources.options import FOR_SLIDES, AddOptions, Assignments, flag
+from histodg.sources.options import FOR_SLIDES, AddOptions, Assignments
 from histodg.workspace import Workspace
-
-_SCALES = (limits.FINEST_MPP, limits.COARSEST_MPP)
-_RANGES = {
-    "size": (8, 4096),
-    "tile": (8, 4096),
-    "mpp": _SCALES,
-    "slide_mpp": _SCALES,
-    "min_tissue": (0, 1),
-    "min_annotated": (0, 1),
-    "max_per_slide": (1, math.inf),
-}
 
 
 @dataclass(frozen=True)
@@ -169,22 +158,22 @@ def parse_bits(given: int | Assignments | None) -> dict[str, int]:
 
 
 def _checked(options: Mapping[str, object]) -> dict[str, Any]:
-    types, given = get_type_hints(AddOptions), {}
+    """Returns the options that were given, and refuses any of a wrong name, type or size."""
+    declared, given = declared_options(AddOptions), {}
     for option, value in options.items():
-        if option not in types:
-            raise unknown("option", option, types)
+        if option not in declared:
+            raise unknown("option", option, declared)
         if value is None or (option == "icc" and value is False):
             continue
         try:
-            given[option] = TypeAdapter(types[option]).validate_python(_plain(value))
+            given[option] = TypeAdapter(declared[option].type).validate_python(_plain(value))
         except ValidationError as error:
             reason = error.errors()[0]["msg"]
             raise UserError(f"{flag(option)} cannot be {value!r}. {reason}.") from None
-        if option in _RANGES:
-            least, most = _RANGES[option]
-            if not least <= given[option] <= most:
-                span = f"between {least} and {most}" if most < math.inf else f"{least} or more"
-                raise UserError(f"{flag(option)} cannot be {value!r}. It must be {span}.")
+        least, most = declared[option].flag.least, declared[option].flag.most
+        if least is not None and not least <= given[option] <= (most or math.inf):
+            span = f"between {least} and {most}" if most else f"{least} or more"
+            raise UserError(f"{flag(option)} cannot be {value!r}. It must be {span}.")
     return given
 
 

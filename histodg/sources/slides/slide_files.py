@@ -1,4 +1,4 @@
-"""Finds all the files that hold a slide's pixels, as DICOM and MIRAX spread them, and hashes them."""
+"""Finds and hashes all the files that hold a slide, as DICOM and MIRAX spread it over many."""
 
 import hashlib
 import re
