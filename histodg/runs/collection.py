@@ -33,8 +33,13 @@ class Batch:
     """For each dataset and method, the key of each run by its name."""
     varied: list[str] = field(default_factory=list)
     """The settings of which it was given several values."""
-    report_changes: Callable[[], dict[str, object]] = dict
-    """Reads the `report` settings in which it differs from params.yaml, as a preset's do."""
+    changes: Callable[[], dict[str, object]] = dict
+    """Reads the settings that a preset or `-S` gave it, unless params.yaml changed them since."""
+    choices: dict[str, list[object]] = field(default_factory=dict)
+    """The values of each setting of which it was given several."""
+
+    def report_changes(self) -> dict[str, object]:
+        return {name: value for name, value in self.changes().items() if name.startswith("report.")}
 
     @property
     def keys(self) -> list[str]:

@@ -1,16 +1,60 @@
-"""The shortest `histodg fit` command that trains a method just as its runs were trained."""
+"""What a bare `histodg fit` takes over from a sweep, and the command that trains a report's row."""
 
 import shlex
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 from histodg._util.private_paths import is_shortened
 from histodg._util.yaml_text import yaml_value
 from histodg.analysis.results import Results
 from histodg.config import Settings
+from histodg.defaults import DEMO
 from histodg.migrations.records import settings_of_old_runs
 from histodg.planning.recorded_settings import settings_of_run
+from histodg.planning.robust import ROBUST
 from histodg.runs.record import RunRecord
+from histodg.sweep.history import latest_batch
+from histodg.sweep.request import MACHINE_SETTINGS
 from histodg.workspace import Workspace
+
+OF_A_FIT = (
+    *("domains.", "split.", "train.", "hparams.", "search.", "defaults."),
+    *("sweep.draws", "sweep.trials", "report.metric", "report.select_by"),
+)
+"""The names of the settings that decide a model start with one of these."""
+
+
+@dataclass(frozen=True)
+class SweptSettings:
+    """How a dataset's latest sweep differed from params.yaml, in what decides a model."""
+
+    changes: dict[str, object]
+    """What a preset or `-S` gave it. A setting that params.yaml has changed since is left out."""
+    choices: dict[str, list[object]]
+    """The settings of which it compared several values."""
+
+    @classmethod
+    def of(cls, workspace: Workspace, dataset: str, method: str) -> "SweptSettings":
+        """A recipe that the sweep did not compare keeps its own settings, but not its own sites."""
+        batch, runs = latest_batch(workspace, dataset)
+        is_recipe = ROBUST.lower() in method.lower().split("+")
+        was_compared = any(ROBUST in run.spec.method.split("+") for run in runs)
+        starts = ("domains.",) if is_recipe and not was_compared else OF_A_FIT
+
+        def decides(name: str) -> bool:
+            return name.startswith(starts) and name not in MACHINE_SETTINGS
+
+        choices = {name: values for name, values in batch.choices.items() if decides(name)}
+        changes = {n: value for n, value in batch.changes().items() if decides(n)}
+        return cls({n: value for n, value in changes.items() if n not in choices}, choices)
+
+
+def swept_instead_of_demo(workspace: Workspace, settings: Settings) -> str | None:
+    """Return the dataset of the latest sweep, if it is another and params.yaml names the demo."""
+    if settings.dataset != DEMO:
+        return None
+    datasets = [run.spec.dataset for run in latest_batch(workspace)[1]]
+    return datasets[0] if datasets and DEMO not in datasets else None
 
 
 def fit_command(
@@ -18,7 +62,8 @@ def fit_command(
 ) -> tuple[str, list[str]]:
     """Return the command, and warnings if it may not train the same.
 
-    `settings` are those of params.yaml, and the command names only what they do not give.
+    `settings` are those of params.yaml. The command names what they do not give, and what the
+    latest sweep would change, so it trains the same with or without that sweep.
     """
     runs = results.runs(dataset, row)
     # A first draw serves sweeps with any search ranges, so the last tells most about them.
@@ -33,14 +78,16 @@ def fit_command(
                 "workspace gives. `histodg report --current` keeps the runs that match."
             )
     words = ["histodg", "fit", run.spec.method]
-    if dataset != settings.dataset:
+    if dataset != settings.dataset or swept_instead_of_demo(workspace, settings):
         words += ["-d", dataset]
         settings = settings.changed({"dataset": dataset})
-    changes = _fewest_changes(settings, run, recorded)
-    fitted = settings.changed(changes)
-    if (draws := len(results.draws(dataset))) != fitted.sweep.draws:
+    swept = SweptSettings.of(workspace, dataset, run.spec.method)
+    changes = _fewest_changes(settings, swept, run, recorded)
+    fitted = settings.changed(changes), settings.changed(swept.changes | changes)
+    draws, metric = len(results.draws(dataset)), results.selector(results.main_metric).metric
+    if any(each.sweep.draws != draws for each in fitted):
         changes["sweep.draws"] = draws
-    if (metric := results.selector(results.main_metric).metric) != fitted.report.selection_metric:
+    if any(each.report.selection_metric != metric for each in fitted):
         changes["report.select_by"] = metric
     for name, value in changes.items():
         words += ["-S", f"{name}={yaml_value(value)}"]
@@ -53,21 +100,22 @@ def fit_command(
 
 
 def _fewest_changes(
-    settings: Settings, run: RunRecord, recorded: Mapping[str, object]
+    settings: Settings, swept: SweptSettings, run: RunRecord, recorded: Mapping[str, object]
 ) -> dict[str, object]:
     """Start by setting everything, and drop each change that the run's settings do not need."""
 
-    def outcome(changes: Mapping[str, object]) -> dict[str, object]:
-        return settings_of_run(settings.changed(changes), run.spec, run.backbone)
+    def outcome(changes: Mapping[str, object]) -> list[dict[str, object]]:
+        both = changes, {**swept.changes, **changes}
+        return [settings_of_run(settings.changed(each), run.spec, run.backbone) for each in both]
 
-    # params.yaml may fix a hyper-parameter that these runs drew.
-    changes = dict.fromkeys(outcome(recorded)) | dict(recorded)
+    # params.yaml or the latest sweep may fix a hyper-parameter that these runs drew.
+    changes = dict.fromkeys(name for each in outcome(recorded) for name in each) | dict(recorded)
     wanted, dropped = outcome(changes), True
     # Nulls follow one another, so dropping one change can make another needless.
     while dropped:
         dropped = False
         for name in list(changes):
             fewer = {other: value for other, value in changes.items() if other != name}
-            if outcome(fewer) == wanted:
+            if name not in swept.choices and outcome(fewer) == wanted:
                 changes, dropped = fewer, True
     return changes

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from histodg._util.git import git
 from histodg._util.private_paths import is_absolute, shortened
-from histodg._util.yaml_text import parse_yaml
+from histodg._util.yaml_text import dotted, parse_yaml
 from histodg.analysis.compared import can_be_compared
 from histodg.config import Settings
 from histodg.errors import UserError
@@ -50,17 +50,22 @@ def backbone_paths(workspace: Workspace, settings: Settings) -> dict[str, str]:
 
 
 def _of_sweep(workspace: Workspace, plan: Path, sweep: Sweep) -> Batch:
-    def report_changes() -> dict[str, object]:
+    def changes() -> dict[str, object]:
         snapshot = workspace.local / "snapshots" / sweep.snapshot / "params.yaml"
         before = snapshot.read_text("utf-8") if snapshot.is_file() else ""
-        return _report_changes(workspace, sweep.params, before)
+        return _changes(workspace, sweep.params, before)
 
-    changed = dict.fromkeys(name for experiment in sweep.experiments for name in experiment.changes)
+    choices: dict[str, list[object]] = defaultdict(list)
+    for experiment in sweep.experiments:
+        for name, value in experiment.changes.items():
+            if value not in choices[name]:
+                choices[name].append(value)
     return Batch(
         plan.stat().st_mtime,
         [experiment.runs for experiment in sweep.experiments],
-        [name for name in changed if can_be_compared(name)],
-        report_changes,
+        [name for name in choices if can_be_compared(name)],
+        changes,
+        {name: values for name, values in choices.items() if len(values) > 1},
     )
 
 
@@ -77,8 +82,8 @@ def _of_git_and_metrics(finder: RunFinder, of_sweeps: set[str]) -> Iterator[Batc
     exported, in_metrics = finder.plan.runs, workspace.root / METRICS_PLAN
     for (experiment, commit), runs in sorted(held.items()):
         if experiment != HEAD:
-            changes = partial(_report_changes_of_experiment, finder, commit)
-            yield Batch(times.get(commit, 0), _by_method(runs), report_changes=changes)
+            changes = partial(_changes_of_experiment, finder, commit)
+            yield Batch(times.get(commit, 0), _by_method(runs), changes=changes)
             continue
         time = float(git(workspace.main, "log", "-1", "--format=%ct", "--", METRICS_PLAN) or 0)
         if runs == exported:
@@ -116,31 +121,48 @@ def _of_unplanned(workspace: Workspace, records: Iterable[RunRecord]) -> Iterato
         yield Batch(time, [runs])
 
 
-def _report_changes_of_experiment(finder: RunFinder, commit: str) -> dict[str, object]:
+def _changes_of_experiment(finder: RunFinder, commit: str) -> dict[str, object]:
     used, before = finder.experiments.read([f"{commit}:params.yaml", f"{commit}^:params.yaml"])
-    return _report_changes(finder.workspace, (used or b"").decode(), (before or b"").decode())
+    return _changes(finder.workspace, (used or b"").decode(), (before or b"").decode())
 
 
-def _report_changes(workspace: Workspace, used: str, before: str) -> dict[str, object]:
-    """The `report` settings that a batch changed, unless params.yaml was edited there since.
+def _changes(workspace: Workspace, used: str, before: str) -> dict[str, object]:
+    """Return the settings that a batch changed, unless params.yaml was edited there since.
 
     `used` is the text of the batch's settings, and `before` that of params.yaml at the time.
     """
-    today = _report_section(workspace.params.read_text("utf-8"))
-    then = _report_section(before) if before else today
+    today = _by_name(workspace.params.read_text("utf-8"))
+    then = _by_name(before) if before else today
+    # A preset may replace these sections whole, and so drop a name.
+    values = {name: None for name in then if name.startswith(("hparams.", "search."))}
     return {
-        f"report.{name}": value
-        for name, value in _report_section(used).items()
+        name: value
+        for name, value in (values | _by_name(used)).items()
         if value != then.get(name) and then.get(name) == today.get(name)
     }
 
 
-def _report_section(params: str) -> dict[str, object]:
+def _by_name(params: str) -> dict[str, object]:
     with suppress(UserError):
-        fields = parse_yaml(params)
-        if isinstance(fields, dict) and isinstance(section := fields.get("report"), dict):
-            return dict(section)
+        if isinstance(fields := parse_yaml(params), dict):
+            return dotted(fields)
     return {}
+
+
+def latest_batch(workspace: Workspace, dataset: str | None = None) -> tuple[Batch, list[RunRecord]]:
+    """Return the latest batch that has scored a run of the dataset, or of any, and those runs.
+
+    Runs that were forgotten do not count. If there is no such batch, both are empty.
+    """
+    finder = RunFinder(workspace)
+    plans = {path: sweep for path in saved_plans(workspace) for sweep in read_sweeps([path])}
+    batches = read_history(finder, plans, [])
+    forgotten = read_forgotten(workspace).in_force(batches)
+    for batch in batches:
+        records = finder.records([key for key in batch.keys if key not in forgotten])
+        if scored := [r for r in records if r.spec.held_out and dataset in (None, r.spec.dataset)]:
+            return batch, scored
+    return Batch(0, []), []
 
 
 def gather_runs(workspace: Workspace, *, with_forgotten: bool = False) -> Gathered:
