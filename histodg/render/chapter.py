@@ -7,6 +7,7 @@ from histodg.analysis.results import Results
 from histodg.analysis.verdict import Verdict
 from histodg.config import Metric
 from histodg.render import details
+from histodg.render.document import Command, Drawing, Items, Paragraph, Section, present
 from histodg.render.entries import dataset_label
 from histodg.render.paper import paper_table
 from histodg.render.scores import domain_table
@@ -30,6 +31,17 @@ class Chapter:
     @property
     def title(self) -> str:
         return dataset_label(self.results, self.dataset)
+
+    def verdict_section(self, figure: Drawing | None = None) -> Section:
+        wording = self.wording
+        blocks = present(
+            *(Paragraph(line, "strong") for line in wording.preface),
+            Items(wording.answers, numbered=True),
+            Command(wording.command) if wording.command else None,
+            *(Paragraph(line, "note") for line in wording.caveats),
+            figure,
+        )
+        return Section(f"Verdict on {self.title}", blocks, "verdict")
 
     @cached_property
     def scores(self) -> dict[Metric, Table]:

@@ -1,4 +1,4 @@
-"""Figures, each drawn from a table. Every algorithm gets a row, so that 34 read as well as 4."""
+"""The style of all figures, and those that compare methods, in which each method gets a row."""
 
 import io
 import math
@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 
 import matplotlib
 import numpy as np
@@ -15,8 +16,10 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from histodg.analysis.intervals import LEVEL
+from histodg.render.document import Drawing
 from histodg.render.formats import printable
 from histodg.render.table import INCOMPLETE, Table, TableEntry, time_text
+from histodg.targets import PERCENT, Measure, Unit
 
 BLUE, PALE, ORANGE, GREY = "#2166AC", "#A6CBE3", "#C75B12", "#6B7280"
 ROW_INCHES = 0.21
@@ -40,6 +43,10 @@ class Picture:
             self.figure.savefig(buffer, format=image_format, dpi=150, metadata=metadata)
         return buffer.getvalue()
 
+    def drawing(self, caption: str = "") -> Drawing:
+        """Makes a block of a document, which draws the figure once for each format."""
+        return Drawing(self.name, self.title, cache(self.render), caption)
+
 
 @contextmanager
 def style() -> Iterator[None]:
@@ -60,7 +67,7 @@ def style() -> Iterator[None]:
         yield
 
 
-def _figure(title: str, width: float, height: float) -> Figure:
+def titled_figure(title: str, width: float, height: float) -> Figure:
     figure = Figure(figsize=(width, height), layout="constrained")
     figure.suptitle(textwrap.fill(printable(title), int(11 * width)), fontweight="bold", size=10)
     return figure
@@ -71,19 +78,24 @@ def panels(
 ) -> tuple[Figure, list[Axes]]:
     across = min(count, most_across)
     lines = math.ceil(count / across)
-    figure = _figure(title, max(0.4 + across * size[0], 4.5), 0.7 + lines * size[1])
+    figure = titled_figure(title, max(0.4 + across * size[0], 4.5), 0.7 + lines * size[1])
     return figure, [figure.add_subplot(lines, across, place + 1) for place in range(count)]
 
 
 def _names(table: Table) -> list[str]:
-    return [
-        printable(row[0].text) + INCOMPLETE * any(not entry.complete for entry in row)
-        for row in table.rows
-    ]
+    names = []
+    for row in table.rows:
+        mark = "" if all(entry.complete for entry in row) else INCOMPLETE
+        names.append(printable(row[0].text) + mark)
+    return names
 
 
-def _percent(entry: TableEntry) -> float:
-    return math.nan if entry.value is None else 100 * entry.value
+def _scaled(entry: TableEntry, unit: Unit) -> float:
+    return math.nan if entry.value is None else unit.scaled(entry.value)
+
+
+def _difference_label(unit: Unit) -> str:
+    return unit.of_differences or unit.name
 
 
 def _label_rows(axes: Axes, names: list[str]) -> None:
@@ -93,40 +105,52 @@ def _label_rows(axes: Axes, names: list[str]) -> None:
 
 
 @style()
-def domain_bars(name: str, title: str, tables: dict[str, Table], baseline: str) -> Picture:
-    """The paper's Figure 4, from each metric's table by domain."""
-    main = list(tables.values())[-1]
-    domains, names = main.header[1:-1], _names(main)
+def domain_bars(
+    name: str, title: str, tables: dict[Measure, Table], panel_count: int, baseline: str
+) -> Picture:
+    """Draws the paper's Figure 4, with a panel for each of the tables' first columns of scores.
+
+    The last table is that of the main measure.
+    """
+    measure, main = list(tables.items())[-1]
+    domains, names, unit = main.header[1 : 1 + panel_count], _names(main), measure.unit
+    scores = [_scaled(entry, unit) for row in main.rows for entry in row[1 : 1 + panel_count]]
+    known = [value for value in scores if not math.isnan(value)]
+    right = unit.scaled(measure.highest)
+    if math.isinf(right):
+        right = 1.1 * max(known, default=0) or 1
+    left = 1.1 * min([0, *known])
     lines = math.ceil(len(domains) / MOST_PANELS)
     across = math.ceil(len(domains) / lines)
-    figure = _figure(title, 1.6 + 1.7 * across, 1 + lines * (0.6 + 0.26 * len(names)))
+    figure = titled_figure(title, 1.6 + 1.7 * across, 1 + lines * (0.6 + 0.26 * len(names)))
     grid = figure.subplots(lines, across, squeeze=False)
     for unused in grid.flat[len(domains) :]:
         unused.remove()
     thickness = 0.8 / len(tables)
     for column, (axes, domain) in enumerate(zip(grid.flat, domains, strict=False), start=1):
-        for order, (metric, table) in enumerate(tables.items()):
+        for order, (shown, table) in enumerate(tables.items()):
             entries = [row[column] for row in table.rows]
             axes.barh(
                 np.arange(len(names)) - 0.4 + thickness * (order + 0.5),
-                [_percent(entry) for entry in entries],
+                [_scaled(entry, unit) for entry in entries],
                 thickness,
-                xerr=[100 * entry.error if entry.error else math.nan for entry in entries],
+                xerr=[unit.scaled(entry.error) if entry.error else math.nan for entry in entries],
                 color=BLUE if table is main and len(tables) > 1 else PALE,
                 error_kw={"linewidth": 0.9},
-                label=metric,
+                label=shown.title,
             )
         for position, row in enumerate(main.rows):
             if row[column].value is None:
-                axes.text(2, position, row[column].text, va="center", color=GREY)
+                axes.text(right / 50, position, row[column].text, va="center", color=GREY)
             elif row[0].label == baseline:
-                label = f"{baseline}'s {list(tables)[-1]}"
-                axes.axvline(_percent(row[column]), color=ORANGE, linewidth=1, label=label)
+                label = f"{baseline}'s {measure.title}"
+                axes.axvline(_scaled(row[column], unit), color=ORANGE, linewidth=1, label=label)
         if main.chance:
-            axes.axvline(_percent(main.chance[column]), c="black", lw=1, ls=":", label="chance")
-        axes.set(
-            title=textwrap.fill(printable(domain), 22), xlim=(0, 100), xticks=[0, 25, 50, 75, 100]
-        )
+            axes.axvline(
+                _scaled(main.chance[column], unit), c="black", lw=1, ls=":", label="chance"
+            )
+        axes.set(title=textwrap.fill(printable(domain), 22), xlim=(left, right))
+        axes.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 2.5, 5, 10]))
         axes.grid(axis="x")
         _label_rows(axes, names)
         if (column - 1) % across:
@@ -140,11 +164,11 @@ def domain_bars(name: str, title: str, tables: dict[str, Table], baseline: str) 
 
 
 @style()
-def verdict_plot(name: str, table: Table) -> Picture:
-    """Each method's difference from the baseline with its interval, from the table of those."""
+def verdict_plot(name: str, table: Table, unit: Unit = PERCENT) -> Picture:
+    """Draws each method's difference from the baseline, with its interval."""
     names = _names(table)
     width = min(5.2 + 0.07 * max(map(len, names)), 9)
-    figure = _figure(table.title, width, 1.45 + 0.165 * max(len(names), 3))
+    figure = titled_figure(table.title, width, 1.45 + 0.165 * max(len(names), 3))
     axes = figure.subplots()
     axes.axvline(0, color="black", linewidth=0.8)
     kinds = {
@@ -158,16 +182,18 @@ def verdict_plot(name: str, table: Table) -> Picture:
             for y, row in chosen.items():
                 # An unfinished method's interval can span everything, and squeeze the rest.
                 if row[1].complete and (ends := row[2].interval):
-                    axes.hlines(y, 100 * ends[0], 100 * ends[1], colour, linewidth=1.6)
-            means = [_percent(row[1]) for row in chosen.values()]
+                    axes.hlines(y, unit.scaled(ends[0]), unit.scaled(ends[1]), colour, lw=1.6)
+            means = [_scaled(row[1], unit) for row in chosen.values()]
             axes.plot(means, list(chosen), marker, c=colour, mfc=fill, ms=4.5, label=kind)
     # Far from the rest, chance would squeeze them into a line.
     left, right = axes.get_xlim()
-    if table.chance and 2 * left - right < (chance := _percent(table.chance[1])) < 2 * right - left:
+    chance = _scaled(table.chance[1], unit) if table.chance else math.nan
+    if 2 * left - right < chance < 2 * right - left:
         axes.axvline(chance, c="black", lw=1, ls=":", label="chance")
-    bounded = any(row[2].interval for row in table.rows)
-    unit = f"points, with {LEVEL:.0%} intervals" if bounded else "points"
-    axes.set_xlabel(f"{unit}; right is better")
+    label = _difference_label(unit)
+    if any(row[2].interval for row in table.rows):
+        label += f", with {LEVEL:.0%} intervals"
+    axes.set_xlabel(f"{label}; right is better")
     axes.grid()
     _label_rows(axes, names)
     values = axes.secondary_yaxis("right")
@@ -186,30 +212,33 @@ def _kind(row: list[TableEntry]) -> str:
 
 
 @style()
-def difference_plot(table: Table) -> Picture:
+def difference_plot(table: Table, unit: Unit) -> Picture:
+    """Draws both intervals of each difference, and its value on each domain that has a column."""
     names = _names(table)
-    figure = _figure(table.title, 8, 1.6 + 1.2 * ROW_INCHES * len(names))
+    figure = titled_figure(table.title, 8, 1.6 + 1.2 * ROW_INCHES * len(names))
     axes = figure.subplots()
     axes.axvline(0, color="black", linewidth=0.8)
     for column, colour, width, label in (
         (3, PALE, 6, "interval over domains"),
         (2, BLUE, 1.8, "interval on these domains"),
     ):
-        spans = [(y, *ends) for y, row in enumerate(table.rows) if (ends := row[column].interval)]
+        spans = [(y, *span) for y, row in enumerate(table.rows) if (span := row[column].interval)]
         if spans:
-            rows, lows, highs = np.array(spans).T
-            axes.hlines(rows, 100 * lows, 100 * highs, colour, linewidth=width, label=label)
-    each = np.array([(_percent(e), y) for y, row in enumerate(table.rows) for e in row[4:]])
-    axes.scatter(
-        each[:, 0], each[:, 1], 60, ORANGE, marker="|", linewidths=1, label="one domain", zorder=3
-    )
-    means = [_percent(row[1]) for row in table.rows]
+            rows, lows, highs = np.array(spans).T * [[1], [unit.scale], [unit.scale]]
+            axes.hlines(rows, lows, highs, colour, linewidth=width, label=label)
+    each = [(_scaled(e, unit), y) for y, row in enumerate(table.rows) for e in row[4:]]
+    if each:
+        marks = {"marker": "|", "linewidths": 1, "label": "one domain", "zorder": 3}
+        axes.scatter(*np.transpose(each), s=60, c=ORANGE, **marks)
+    means = [_scaled(row[1], unit) for row in table.rows]
     axes.scatter(means, range(len(names)), 22, BLUE, label="mean", zorder=4)
     # With few domains one interval can span everything, and would squeeze the rest into a line.
-    inner = [100 * end for row in table.rows if row[1].complete for end in row[2].interval or ()]
-    reach = 1.5 * max(1, *np.abs(each[:, 0]), *np.abs(inner))
+    ends = (end for row in table.rows if row[1].complete for end in row[2].interval or ())
+    inner = [*map(unit.scaled, ends), *means, *(value for value, _ in each)]
+    reach = 1.5 * np.nanmax([10.0 ** (1 - unit.decimals), *np.abs(inner)])
     left, right = axes.get_xlim()
-    axes.set(xlim=(max(left, -reach), min(right, reach)), xlabel="points; right is better")
+    axes.set_xlim(max(left, -reach), min(right, reach))
+    axes.set_xlabel(f"{_difference_label(unit)}; right is better")
     axes.grid(axis="x")
     _label_rows(axes, names)
     figure.legend(loc="outside lower center", ncols=4)
@@ -217,26 +246,28 @@ def difference_plot(table: Table) -> Picture:
 
 
 @style()
-def cost_plot(table: Table, metric: str) -> Picture:
-    """Cheapest first. A scatter plot could not label methods that score and cost alike."""
+def cost_plot(table: Table, measure: Measure) -> Picture:
+    """Lists the cheapest first. A scatter plot could not label methods that lie close."""
+    unit = measure.unit
 
     def seconds(row: list[TableEntry]) -> float:
         return sum(entry.value or 0 for entry in (row[2], *row[4:]))
 
     order = sorted(zip(table.rows, _names(table), strict=True), key=lambda pair: seconds(pair[0]))
     embedded = any(entry.value for row in table.rows for entry in row[4:])
-    scores = np.array([_percent(row[1]) for row, _ in order])
-    errors = np.array([100 * (row[1].error or 0) for row, _ in order])
-    rows, leads = np.arange(len(order)), scores >= np.fmax.accumulate(scores)
-    figure = _figure(table.title, 8, 1.5 + ROW_INCHES * len(order))
+    scores = np.array([_scaled(row[1], unit) for row, _ in order])
+    errors = np.array([unit.scaled(row[1].error or 0) for row, _ in order])
+    merits = measure.direction * scores
+    rows, leads = np.arange(len(order)), merits >= np.fmax.accumulate(merits)
+    figure = titled_figure(table.title, 8, 1.5 + ROW_INCHES * len(order))
     cost, score = figure.subplots(1, 2, sharey=True, width_ratios=(2, 3))
     bars = cost.barh(rows, [seconds(row) for row, _ in order], 0.6, color=PALE)
     cost.bar_label(bars, [time_text(seconds(row)) for row, _ in order], padding=3, size=8)
     cost.margins(x=0.22)
     cost.set_xlabel("seconds a run, with embedding" if embedded else "seconds of training a run")
     for chosen, colour, label in (
-        (leads, ORANGE, "no cheaper algorithm scores higher"),
-        (~leads, BLUE, "a cheaper one scores higher"),
+        (leads, ORANGE, "no cheaper algorithm scores better"),
+        (~leads, BLUE, "a cheaper one scores better"),
     ):
         if chosen.any():
             score.errorbar(
@@ -249,8 +280,8 @@ def cost_plot(table: Table, metric: str) -> Picture:
                 label=label,
             )
     if table.chance:
-        score.axvline(_percent(table.chance[1]), c="black", lw=1, ls=":", label="chance")
-    score.set_xlabel(f"held-out {metric} in %")
+        score.axvline(_scaled(table.chance[1], unit), c="black", lw=1, ls=":", label="chance")
+    score.set_xlabel(f"held-out {measure.title} in {unit.name}")
     score.tick_params(axis="y", length=0)
     score.grid()
     _label_rows(cost, [name for _, name in order])
@@ -260,10 +291,10 @@ def cost_plot(table: Table, metric: str) -> Picture:
 
 @style()
 def rank_plot(table: Table) -> Picture:
-    """The paper's Figure 5."""
+    """Draws the paper's Figure 5."""
     size = len(table.rows)
     side = max(3.6, 1.2 + ROW_INCHES * size)
-    figure = _figure(table.title, side + 1.6, side)
+    figure = titled_figure(table.title, side + 1.6, side)
     axes = figure.subplots()
     points = [
         (row[2].value or 0, row[1].value or 0, name)

@@ -1,8 +1,9 @@
-"""Tables in the terminal, in Markdown and in CSV. Users' names stay text in each."""
+"""Writes documents for a terminal and as Markdown, and tables as CSV. Names stay plain text."""
 
 import csv
 import io
 import re
+import textwrap
 from collections.abc import Iterable, Sequence
 
 from rich.color import ColorSystem
@@ -10,6 +11,7 @@ from rich.console import Console
 from rich.style import Style
 from tabulate import tabulate
 
+from histodg.render.document import Block, Command, Document, Drawing, Items, Paragraph, Section
 from histodg.render.table import SCREENED_OUT, Table, TableEntry, shade_colour
 
 USUAL_WIDTH = 100
@@ -18,7 +20,7 @@ Field = str | float | None
 
 
 def printable(text: str) -> str:
-    """Without control characters, which could break a row or steer a terminal."""
+    """Blanks control characters, which could break a row or steer a terminal."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]", " ", text)
 
 
@@ -28,7 +30,7 @@ def _laid_out(table: Table, header: list[str], rows: list[list[str]], style: str
 
 
 def text_table(table: Table, *, colour: bool = False) -> str:
-    """As wide as it needs to be: a number must never be cut short to fit a window."""
+    """Lays a table out as wide as it needs to be, since a number must never be cut short."""
     header = [printable(name) for name in table.header]
     if sum(len(name) + 2 for name in header) > USUAL_WIDTH:
         header = ["\n".join(name.rsplit(" ", 1)) for name in header]
@@ -40,13 +42,48 @@ def text_table(table: Table, *, colour: bool = False) -> str:
     return "\n".join(lines) + "\n"
 
 
+def plain_text(blocks: Iterable[Block], *, colour: bool = False, width: int | None = None) -> str:
+    """Writes blocks for a terminal, without their images. `width` wraps the sentences."""
+
+    def sentence(text: str) -> str:
+        if width is None:
+            return printable(text)
+        return textwrap.fill(
+            printable(text),
+            width,
+            subsequent_indent="   ",
+            break_long_words=False,
+            break_on_hyphens=False,
+        )
+
+    lines: list[str] = []
+    for block in blocks:
+        match block:
+            case Paragraph():
+                lines.append(sentence(block.text))
+            case Items(numbered=True):
+                lines += [sentence(f"{n}. {line}") for n, line in enumerate(block.lines, 1)]
+            case Items():
+                lines += map(sentence, block.lines)
+            case Command():
+                lines.append(f"   {printable(block.text)}")
+            case Table():
+                lines.append(text_table(block, colour=colour))
+            case Section():
+                if lines and not lines[-1].endswith("\n"):
+                    lines.append("")
+                lines.append(sentence(f"{block.title}:"))
+                lines.append(plain_text(block.blocks, colour=colour, width=width))
+    return "\n".join(lines)
+
+
 def wants_colour() -> bool:
     console = Console()
     return console.color_system in ("256", "truecolor") and not console.no_color
 
 
 def reading_width() -> int | None:
-    """For sentences in a terminal. In a file or a pipe they stay on one line."""
+    """Returns the width of sentences in a terminal. In a file or a pipe they stay on one line."""
     console = Console()
     return min(console.width, USUAL_WIDTH) if console.is_terminal else None
 
@@ -71,11 +108,38 @@ def markdown_list(lines: Iterable[str]) -> str:
     return "".join(f"- {markdown_text(line)}\n" for line in lines)
 
 
-def markdown_table(table: Table) -> str:
+def markdown_table(table: Table, level: int = 3) -> str:
     rows = [[markdown_text(entry.text) for entry in row] for row in table.printed_rows]
     body = _laid_out(table, [*map(markdown_text, table.header)], rows, "pipe")
     notes = "".join(f"\n{markdown_text(note)}\n" for note in table.notes)
-    return f"### {markdown_text(table.title)}\n\n{body}\n{notes}"
+    return f"{'#' * level} {markdown_text(table.title)}\n\n{body}\n{notes}"
+
+
+def markdown_document(document: Document, image_format: str) -> str:
+    """Writes Markdown that expects its figures in the folder `figures` beside it."""
+    return _markdown(Section(document.title, document.blocks), 1, image_format)
+
+
+def _markdown(block: Block, level: int, image_format: str) -> str:
+    match block:
+        case Paragraph():
+            return f"{markdown_text(block.text)}\n"
+        case Items(numbered=True):
+            return "".join(f"{n}. {markdown_text(line)}\n" for n, line in enumerate(block.lines, 1))
+        case Items():
+            return markdown_list(block.lines)
+        case Command():
+            return f"~~~sh\n{printable(block.text)}\n~~~\n"
+        case Table():
+            return markdown_table(block, level)
+        case Drawing():
+            image = f"![{markdown_text(block.title)}](figures/{block.name}.{image_format})\n"
+            return f"{image}\n{markdown_text(block.caption)}\n" if block.caption else image
+        case Section():
+            parts = [_markdown(inner, level + 1, image_format) for inner in block.blocks]
+            heading = f"{'#' * level} {markdown_text(block.title)}\n"
+            return "\n".join([heading, *filter(None, parts)]) if any(parts) else ""
+    return ""
 
 
 def csv_text(header: Sequence[str], rows: Iterable[Sequence[Field]]) -> str:
@@ -95,7 +159,7 @@ def _field(value: Field) -> Field:
 
 
 def csv_table(table: Table) -> str:
-    """One number a field: errors, interval ends and the mark of an incomplete row get columns."""
+    """Writes one number in each field, so errors, intervals and marks get their own columns."""
     columns: list[tuple[str, list[Field]]] = []
     for index, name in enumerate(table.header):
         entries = [row[index] for row in table.rows]

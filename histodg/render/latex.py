@@ -1,12 +1,15 @@
-"""Tables as LaTeX that pdflatex compiles with the standard packages, whatever the names hold."""
+"""Writes LaTeX that pdflatex compiles with the standard packages, whatever the names hold."""
 
 import re
-from collections.abc import Iterable
+from dataclasses import replace
 
 from pylatexenc.latexencode import RULE_REGEX, UnicodeToLatexConversionRule, UnicodeToLatexEncoder
 
+from histodg.render.document import Block, Command, Document, Items, Paragraph, Section
 from histodg.render.formats import printable
 from histodg.render.table import Table, TableEntry, shade_colour
+
+ROWS_ON_A_PAGE = 50
 
 PREAMBLE = r"""\documentclass{article}
 \usepackage[a4paper,margin=18mm]{geometry}
@@ -51,7 +54,7 @@ _ENCODER = UnicodeToLatexEncoder(
 
 
 def latex_text(text: str) -> str:
-    """A character that the standard fonts lack is spelled as its code point."""
+    """Escapes a text. A character that the standard fonts lack is spelled as its code point."""
     return str(_ENCODER.unicode_to_latex(printable(text)))
 
 
@@ -65,7 +68,7 @@ def _cell(entry: TableEntry) -> str:
 
 
 def tabular(table: Table) -> str:
-    """Needs booktabs, and xcolor with its `table` option."""
+    """Writes a table that needs booktabs, and xcolor with its `table` option."""
     alignment = "".join("l" if table.is_text(i) else "r" for i in range(len(table.header)))
     lines = [
         rf"\begin{{tabular}}{{{alignment}}}",
@@ -80,7 +83,7 @@ def tabular(table: Table) -> str:
     return "\n".join(lines) + "\n"
 
 
-def latex_table(table: Table) -> str:
+def _titled_table(table: Table) -> str:
     notes = "".join(rf"{{\footnotesize {latex_text(note)}\par}}" + "\n" for note in table.notes)
     return (
         "\\begin{minipage}{\\linewidth}\\raggedright\n"
@@ -90,12 +93,35 @@ def latex_table(table: Table) -> str:
     )
 
 
-def latex_section(title: str, lines: Iterable[str], tables: Iterable[Table] = ()) -> str:
-    paragraphs = "".join(f"{latex_text(line)}\\par\\smallskip\n" for line in lines)
-    return f"\\section*{{{latex_text(title)}}}\n{paragraphs}\\medskip\n" + "".join(
-        map(latex_table, tables)
-    )
+def _parts(table: Table) -> list[Table]:
+    """Cuts a long table into pages, since shrinking it to one would make it illegible."""
+    starts = range(0, max(len(table.rows), 1), ROWS_ON_A_PAGE)
+    *earlier, last = (table.rows[start : start + ROWS_ON_A_PAGE] for start in starts)
+    parts = [replace(table, rows=rows, notes=[], chance=None) for rows in earlier]
+    return [*parts, replace(table, rows=last)]
 
 
-def latex_document(sections: Iterable[str]) -> str:
-    return PREAMBLE + "\n".join(sections) + "\\end{document}\n"
+def _paragraph(text: str) -> str:
+    return f"{latex_text(text)}\\par\\smallskip\n"
+
+
+def _latex(block: Block, heading: str) -> str:
+    match block:
+        case Paragraph() | Command():
+            return _paragraph(block.text)
+        case Items(numbered=True):
+            return "".join(_paragraph(f"{n}. {line}") for n, line in enumerate(block.lines, 1))
+        case Items():
+            return "".join(map(_paragraph, block.lines))
+        case Table():
+            return "\\medskip\n" + "".join(map(_titled_table, _parts(block)))
+        case Section():
+            body = "".join(_latex(inner, "subsection") for inner in block.blocks)
+            return f"\\{heading}*{{{latex_text(block.title)}}}\n{body}\n" if body else ""
+    return ""
+
+
+def latex_document(document: Document) -> str:
+    """Writes a document's sentences and tables, without its figures."""
+    body = "".join(_latex(block, "section") for block in document.blocks)
+    return f"{PREAMBLE}{body}\\end{{document}}\n"

@@ -1,6 +1,7 @@
 """The samples that a method gets most wrong, with the images of those that are patches."""
 
 import io
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -11,13 +12,18 @@ import PIL.Image
 from histodg._util.images import Image
 from histodg.analysis.results import Results
 from histodg.errors import UserError
+from histodg.render.document import Block, Section, Thumbnail, Thumbnails
+from histodg.render.pages import RowKeys
 from histodg.runs.predictions import probabilities_of
 from histodg.shards.index import Location, read_index
 from histodg.shards.reader import Reader
+from histodg.targets import PERCENT
 from histodg.workspace import Workspace
 
 PER_DOMAIN = 8
+MOST_SHOWN = 64
 LARGEST_SIDE = 224
+HINT = "Confident mistakes are worth a look: some may be wrong labels."
 
 
 @dataclass(frozen=True)
@@ -45,23 +51,50 @@ class Gallery:
 
 def gallery(results: Results, dataset: str, method: str, workspace: Workspace) -> Gallery:
     mistakes = [m for d in results.domains[dataset] for m in _worst(results, dataset, method, d)]
-    hint = "Confident mistakes are worth a look: some may be wrong labels."
+    mistakes = _few_enough(mistakes)
     if results.sample(dataset) == "slide":
         with suppress(UserError, FileNotFoundError):
             mistakes = _with_names(mistakes, workspace, dataset)
-        return Gallery(method, "slides", mistakes, hint)
+        return Gallery(method, "slides", mistakes, HINT)
     if not mistakes:
         return Gallery(method, "patches", [], "")
     fingerprint = results.runs(dataset, method)[0].spec.data.fingerprint
     try:
         shown = _with_images(mistakes, workspace, dataset, fingerprint)
-        return Gallery(method, "patches", shown, f"As packed, before any stain treatment. {hint}")
+        return Gallery(method, "patches", shown, f"As packed, before any stain treatment. {HINT}")
     except (UserError, FileNotFoundError):
         problem = (
             f"No images: the shards of {dataset} that these runs used are not in this workspace, "
             "or are damaged. Fetch them with `dvc pull`, or build them with `dvc repro`."
         )
         return Gallery(method, "patches", mistakes, problem)
+
+
+def _few_enough(mistakes: Sequence[Mistake]) -> list[Mistake]:
+    """Keeps all mistakes of a few domains, and only the most confident of many."""
+    if len(mistakes) <= MOST_SHOWN:
+        return list(mistakes)
+    return sorted(mistakes, key=lambda mistake: -mistake.confidence)[: MOST_SHOWN // 2]
+
+
+def mistake_blocks(mistakes: Sequence[Mistake], keys: RowKeys) -> list[Block]:
+    """Shows the mistakes under row keys, in a grid for each domain if there are few domains."""
+
+    def shown(mistake: Mistake, *place: str) -> Thumbnail:
+        names = keys.sample(mistake.origin or mistake.key, mistake.domain, mistake.group)
+        if mistake.group:
+            names += f", patient {keys.patient(mistake.group)}"
+        answer = f"called {mistake.predicted} ({PERCENT.text(mistake.confidence)}%)"
+        return Thumbnail(mistake.jpeg, mistake.label, [answer, names, *place])
+
+    mistakes = _few_enough(mistakes)
+    domains = sorted({mistake.domain for mistake in mistakes})
+    if len(domains) > MOST_SHOWN // PER_DOMAIN:
+        return [Thumbnails([shown(mistake, mistake.domain) for mistake in mistakes])]
+    return [
+        Section(domain, [Thumbnails([shown(m) for m in mistakes if m.domain == domain])])
+        for domain in domains
+    ]
 
 
 def _worst(results: Results, dataset: str, method: str, domain: str) -> list[Mistake]:
@@ -89,7 +122,7 @@ def _worst(results: Results, dataset: str, method: str, domain: str) -> list[Mis
 
 
 def _with_names(mistakes: list[Mistake], workspace: Workspace, dataset: str) -> list[Mistake]:
-    """A slide's key is a hash of its name, so it means the same slide in any shards."""
+    """Finds the slides' files. A key is a hash of a slide's name, and so holds in any shards."""
     slides = read_index(Location.of(workspace, dataset)).patches
     origins = dict(zip(slides["key"], slides["origin"], strict=True))
     return [replace(mistake, origin=origins.get(mistake.key, "")) for mistake in mistakes]

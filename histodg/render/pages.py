@@ -1,10 +1,9 @@
-"""Holds what pages share: their titles, their templates, and the keys that stand for patients."""
+"""Writes a document as one HTML page, and holds the keys that stand for patients on it."""
 
 import base64
 
-import jinja2
-
 from histodg.dataset import DatasetInfo
+from histodg.render.document import Document, Drawing, Section
 from histodg.render.formats import csv_text
 from histodg.render.table import shade_colour
 
@@ -20,7 +19,7 @@ class RowKeys:
         self._patients: dict[str, str] = {}
 
     def sample(self, name: str, domain: str, patient: str = "") -> str:
-        """The key of a patch or a slide, whose `name` is usually its file's."""
+        """Returns the key of a patch or a slide, whose `name` is usually its file's."""
         return self._samples.setdefault((domain, name, patient), f"S{len(self._samples) + 1}")
 
     def patient(self, patient: str) -> str:
@@ -30,7 +29,7 @@ class RowKeys:
         return len(self._samples) + len(self._patients)
 
     def csv(self) -> str:
-        """The table that resolves the keys. It names patients, so it must stay in the lab."""
+        """Writes the table that resolves the keys. It names patients, so it stays in the lab."""
         rows = [[key, *sample] for sample, key in self._samples.items()]
         rows += [[key, "", "", patient] for patient, key in self._patients.items()]
         return csv_text(["key", "domain", "sample", "patient"], rows)
@@ -40,13 +39,12 @@ def dataset_title(info: DatasetInfo) -> str:
     return f"{info.name} (synthetic)" if info.synthetic else info.name
 
 
-def page_template(name: str) -> jinja2.Template:
-    """Load a template by its path within the package.
+def html_page(document: Document) -> str:
+    """Writes a page that holds its own figures, and fetches nothing."""
+    import jinja2
 
-    Render it with your own `row_keys` to learn which samples the page's keys stand for.
-    """
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("histodg", "."),
+        loader=jinja2.PackageLoader("histodg.render", "."),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
@@ -54,5 +52,11 @@ def page_template(name: str) -> jinja2.Template:
     )
     environment.filters["base64"] = lambda content: base64.b64encode(content).decode()
     environment.filters["colour"] = shade_colour
-    environment.globals["row_keys"] = RowKeys()
-    return environment.get_template(name)
+    environment.filters["kind"] = lambda block: type(block).__name__
+    environment.tests["drawing"] = lambda block: isinstance(block, Drawing)
+    numbers = {id(section): number for number, section in enumerate(document.find(Section), 1)}
+    return environment.get_template("page.html.jinja").render(
+        document=document,
+        contents=[b for b in document.blocks if isinstance(b, Section) and b.style == "plain"],
+        anchor=lambda section: f"section{numbers[id(section)]}",
+    )

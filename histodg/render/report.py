@@ -2,7 +2,6 @@
 
 import html
 import io
-import textwrap
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -17,7 +16,8 @@ from histodg.dataset import SMALL_SUFFIX
 from histodg.render.chapter import Chapter
 from histodg.render.context import protocol_lines, warnings
 from histodg.render.details import encoder_lines, encoder_table, encoder_title
-from histodg.render.formats import printable, text_table
+from histodg.render.document import Block, Items, Paragraph, Section
+from histodg.render.formats import plain_text
 from histodg.render.paper import rank_table
 from histodg.render.scores import dataset_table, scores_csv
 from histodg.render.table import Table
@@ -27,10 +27,10 @@ from histodg.workspace import Workspace
 if TYPE_CHECKING:
     import pandas as pd
 
-    from histodg.render.publish import Contents
+    from histodg.render.publish import Publication
 
 FitCommand = Callable[[Results, str, str], tuple[str, list[str]]]
-"""For a dataset and a row: the command that trains it, and warnings about that command."""
+"""Gives the command that trains a dataset's row, and warnings about that command."""
 
 
 class Report:
@@ -46,7 +46,7 @@ class Report:
         workspace: Workspace | None = None,
         fit_command: FitCommand | None = None,
     ) -> None:
-        """`usual` has params.yaml's value of each compared setting. `workspace` has patches."""
+        """Judges each dataset. `usual` has params.yaml's value of each compared setting."""
         self.results, self.workspace = results, workspace
         self._notices = list(notices)
         rows = {name for d in results.datasets for row in results.rows(d).items() for name in row}
@@ -99,29 +99,18 @@ class Report:
     @property
     def verdict(self) -> str:
         """The verdict's text, as the terminal shows it."""
-        return self._verdict(None)
+        return self._verdict_text(None)
 
-    def _verdict(self, width: int | None) -> str:
-        commands = {f"   {chapter.wording.command}" for chapter in self.chapters}
-
-        def shown(line: str) -> str:
-            if width is None or line in commands:  # which must stay fit to be pasted
-                return printable(line)
-            return textwrap.fill(
-                printable(line),
-                width,
-                subsequent_indent="   ",
-                break_long_words=False,
-                break_on_hyphens=False,
-            )
-
-        each = [[f"Verdict on {c.title}:", *c.wording.lines] for c in self.chapters]
-        each += [[f"{title}:", *lines] for title, lines in self._encoder_answers]
-        return "\n\n".join("\n".join(map(shown, lines)) for lines in each)
+    def _verdict_text(self, width: int | None) -> str:
+        verdicts = [chapter.verdict_section() for chapter in self.chapters]
+        return plain_text([*verdicts, *self._encoder_sections], width=width)
 
     @property
-    def _encoder_answers(self) -> list[tuple[str, list[str]]]:
-        return [(encoder_title(e), encoder_lines(self.results, e)) for e in self._encoders]
+    def _encoder_sections(self) -> list[Section]:
+        return [
+            Section(encoder_title(found), [*map(Paragraph, encoder_lines(self.results, found))])
+            for found in self._encoders
+        ]
 
     @cached_property
     def overview(self) -> list[Table]:
@@ -145,35 +134,39 @@ class Report:
         self, *, statistics: bool = False, colour: bool = False, width: int | None = None
     ) -> str:
         """Lay out the tables and then the verdict, where it stays in view. `width` wraps it."""
-        tables = [t for c in self.chapters for t in c.main_tables(statistics=statistics)]
-        tables += self.overview if len(self.results.datasets) > 1 else []
-        lines = protocol_lines(self.results)
-        lines += [f"Warning: {warning}" for warning in self.warnings(6)]
-        shown = [text_table(table, colour=colour) for table in tables]
-        return "\n".join([*shown, *map(printable, lines), "", self._verdict(width)])
+        blocks: list[Block] = [
+            table
+            for chapter in self.chapters
+            for table in chapter.main_tables(statistics=statistics)
+        ]
+        if len(self.results.datasets) > 1:
+            blocks += self.overview
+        blocks.append(Items(protocol_lines(self.results)))
+        blocks += [Paragraph(f"Warning: {warning}") for warning in self.warnings(6)]
+        return f"{plain_text(blocks, colour=colour)}\n\n{self._verdict_text(width)}"
 
     def __repr__(self) -> str:
         return self.text()
 
     @cached_property
-    def _contents(self) -> "Contents":
-        from histodg.render.publish import Contents
+    def _publication(self) -> "Publication":
+        from histodg.render.publish import Publication
 
-        return Contents(
+        return Publication(
             self.results,
             self.chapters,
             self.overview,
-            self._encoder_answers,
+            self._encoder_sections,
             self.warnings,
             self.workspace,
         )
 
     def _repr_html_(self) -> str:
         """Show the page in a frame, so that its styles stay out of the notebook."""
+        page = html.escape(self._publication.page())
         return (
             '<iframe title="histodg report" sandbox="allow-scripts" style="width:100%;height:720px;'
-            f'border:1px solid #ccc;resize:vertical" srcdoc="{html.escape(self._contents.page())}">'
-            "</iframe>"
+            f'border:1px solid #ccc;resize:vertical" srcdoc="{page}"></iframe>'
         )
 
     def save(
@@ -183,4 +176,4 @@ class Report:
 
         A file that histodg did not write, or that was changed since, is replaced only by `force`.
         """
-        return self._contents.save(Path(folder).expanduser(), figures, force)
+        return self._publication.save(Path(folder).expanduser(), figures, force)

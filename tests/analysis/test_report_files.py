@@ -132,7 +132,7 @@ def test_the_files_name_nobody_and_the_workspace_resolves_their_keys(folder, stu
     page = (folder / "report.html").read_text()
     table = re.search(r"\.histodg/row-keys/\S+\.csv", page)[0]
     rows = pd.read_csv(workspace.root / table, index_col="key")
-    shown = re.findall(r"<b>(\w+)</b>, called.*\n<small>(S\d+), patient (P\d+)", page)
+    shown = re.findall(r"<b>(\w+)</b><br>called.*<br>(S\d+), patient (P\d+)", page)
     assert len(shown) > 3
     for label, sample, patient in shown:
         number = int(rows.at[sample, "sample"].removeprefix("case-"))

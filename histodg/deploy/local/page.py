@@ -11,28 +11,47 @@ from histodg.analysis.tallies import ROC_GRID
 from histodg.deploy.familiarity import Judgement
 from histodg.deploy.local.evaluation import DomainResult, Findings
 from histodg.deploy.local.scores import TITLES, CaseScores
+from histodg.render.document import Block, Document, Items, Paragraph, Section, present
 from histodg.render.figures import BLUE, GREY, ORANGE, Picture, panels, style
 from histodg.render.formats import printable
-from histodg.render.pages import RowKeys, page_template
+from histodg.render.mistakes import HINT, mistake_blocks
+from histodg.render.pages import RowKeys, html_page
 from histodg.render.profiles import LEAST_SHARE
 from histodg.render.table import NOTHING, UNDEFINED, Table, TableEntry, percent, words
 
 
 def page(findings: Findings, keys: RowKeys) -> str:
     """Renders the page. It shows keys in place of patients and files, and adds them to `keys`."""
-    pictures = {"scores": [_curves(findings)]}
-    tables = [scores_table(findings), _confusion_table(findings)]
-    if len(findings.worst_slides):
-        tables.append(_slide_table(findings, keys))
-    return page_template("deploy/local/page.html.jinja").render(
-        title=f"Evaluation of {findings.card.title}",
-        findings=findings,
-        headlines=headlines(findings),
-        tables=tables,
-        row_keys=keys,
-        pictures=pictures,
-        svgs={picture.name: picture.render("svg") for picture in pictures["scores"]},
+    summary = [Items(headlines(findings)), Paragraph(findings.card.notice, "note")]
+    scores = present(
+        scores_table(findings), _curves(findings).drawing(), _confusion_table(findings)
     )
+    facts = [f"{heading}: {fact}" for heading, fact in findings.card.facts()]
+    blocks = present(
+        Section("On these cases", summary, "verdict"),
+        Section("Warnings", present(Items(findings.warnings)), "warnings"),
+        Section("Scores", scores),
+        Section("Mistakes", _mistakes(findings, keys)),
+        Section("The model", [Items(facts)]),
+    )
+    return html_page(Document(f"Evaluation of {findings.card.title}", blocks))
+
+
+def _mistakes(findings: Findings, keys: RowKeys) -> list[Block]:
+    blocks: list[Block] = []
+    if len(findings.worst_slides):
+        blocks.append(_slide_table(findings, keys))
+    if findings.worst_patches:
+        note = Paragraph(f"Before any stain treatment. {HINT}", "note")
+        patches = mistake_blocks(findings.worst_patches, keys)
+        blocks.append(Section("The worst patches", [note, *patches]))
+    if keys:
+        note = Paragraph(
+            "Keys such as S1 and P1 stand for samples and patients, which keys.csv lists.",
+            "note",
+        )
+        blocks.append(note)
+    return blocks
 
 
 def headlines(findings: Findings) -> list[str]:
