@@ -67,7 +67,7 @@ class FusedAdam:
                     torch._foreach_sub_(steps, [overflowed] * len(steps))
 
     def reset(self, lr: float | None) -> None:
-        """Forgets the moments. The first group takes `lr`, and the others keep their ratio to it."""
+        """Forgets the moments. The first group takes `lr`, and the others keep their ratios."""
         self._state.clear()
         if lr is not None:
             common, *others = self.groups
@@ -102,7 +102,7 @@ class FusedAdam:
 
 
 def _laid_out_as(weight: Tensor, gradient: Tensor) -> Tensor:
-    """Returns the gradient in the weight's memory layout, since the kernel walks memory in order."""
+    """Returns the gradient in the weight's memory layout, as the kernel walks memory in order."""
     if gradient.stride() == weight.stride():
         return gradient
     if gradient.is_contiguous() and weight.is_contiguous():  # as of a 1 × 1 convolution

@@ -80,7 +80,7 @@ class Results(Roster):
         self._constants: dict[tuple[str, str, Metric], Floats | None] = {}
         if imported and self.main_metric not in self.recorded:
             raise UserError(
-                f"These runs have neither {CLASS_MEASURES[self.main_metric].title} nor predictions. "
+                f"The runs have neither {CLASS_MEASURES[self.main_metric].title} nor predictions. "
                 f"Choose --metric {' or '.join(self.recorded)}."
             )
         if settings.selection == "oracle" and any(

@@ -1,4 +1,4 @@
-"""Measures the shifts between sites, and whether an encoder's features follow the class or the site."""
+"""Measures the shifts between sites, and whether features follow the class or the site."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""Mends what earlier releases recorded of a run: its components, its warnings, and whether it applied."""
+"""Mends what earlier releases recorded of a run: its components, warnings and applicability."""
 
 import re
 from collections.abc import Iterable

@@ -21,7 +21,7 @@ class Adapter(nn.Module):
 
     @classmethod
     def standardizing(cls, sample: Tensor) -> "Adapter":
-        """Returns an adapter that standardizes by `sample`, which must hold training patches only."""
+        """Returns an adapter that standardizes by `sample`, which holds training patches only."""
         adapter = cls(sample.shape[1])
         spread, adapter.centre = torch.std_mean(sample, 0)
         # A feature that is silent in training must not be magnified where another domain wakes it.

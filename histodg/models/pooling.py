@@ -62,7 +62,7 @@ class Pooling(nn.Module):
         """Adds the layers from `self.inputs` values to `self.features`, which it may change."""
 
     def pool(self, bag: Tensor) -> Pooled:
-        """Pools one bag, given as standardized rows of shape (rows, `self.inputs`) without padding."""
+        """Pools one bag, given as standardized rows of `self.inputs` values, without padding."""
         raise NotImplementedError(f"{type(self).__name__} must define pool(self, bag).")
 
     def pool_joined(self, bags: JoinedBags) -> Pooled:

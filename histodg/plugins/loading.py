@@ -67,7 +67,7 @@ def reload_plugins(workspace: Workspace | None) -> None:
 
 
 def untracked_plugins(workspace: Workspace) -> list[Path]:
-    """Lists the plug-in files that a queued experiment would lack, relative to the main checkout."""
+    """Lists the plug-in files that a queued experiment would lack, from the main checkout."""
     files = [path.relative_to(workspace.main) for path in _plugin_files(workspace.main)]
     if not files:
         return []

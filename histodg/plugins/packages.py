@@ -57,7 +57,7 @@ class PluginFolder(PluginPackage):
         sys.meta_path.insert(0, self)
 
     def own_name(self, module: str) -> str:
-        """Maps `plugins.helper` into this folder, and `helper` too unless a library has that name."""
+        """Maps `plugins.helper` into this folder, and `helper` unless a library has that name."""
         top = module.partition(".")[0]
         if top == "plugins":
             return self.name + module.removeprefix(top)
@@ -92,7 +92,7 @@ class PluginFolder(PluginPackage):
 
 
 class _Loader(SourceFileLoader):
-    """Loads a plug-in without cached bytecode, which would change a folder that stages depend on."""
+    """Loads a plug-in without cached bytecode, which would change a stage's dependencies."""
 
     def __init__(self, folder: PluginFolder, name: str, file: Path) -> None:
         super().__init__(name, str(file))

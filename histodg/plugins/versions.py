@@ -60,7 +60,7 @@ def _package_of(part: object) -> str:
 
 
 def _foreign_module(part: object) -> str | None:
-    """Returns the module that defines `part`, or None if it is histodg's or a library's beneath it."""
+    """Returns the module that defines `part`, or None if histodg or one of its libraries does."""
     if _package_of(part) in {"histodg", "torch", "timm", "pydantic", *sys.stdlib_module_names}:
         return None
     return part.__module__ if part.__module__ in sys.modules else None

@@ -196,7 +196,7 @@ class RunSpec(BaseModel):
 
 
 class Scores(BaseModel):
-    """The scores on one set of samples. The measures of other targets than classes are extra fields.
+    """The scores on one set of samples. The measures of other targets are extra fields.
 
     A measure is None where it is undefined, or is not among the record's `measures`.
     """

@@ -65,7 +65,7 @@ def concentrations(density: Floats, vectors: Floats) -> Floats:
 def restain(
     density: Floats, own: Floats, new: Floats, gain: PerStain = 1, shift: PerStain = 0
 ) -> Floats:
-    """Returns the density once each amount c of the `own` stains is gain · c + shift of the `new`."""
+    """Returns the density once each amount c of `own` stains is gain · c + shift of `new` ones."""
     # As one map from three channels to three, for which OpenCV has vector code.
     matrix = np.column_stack([(new.T * gain) @ unmixing(own), (new.T * shift).sum(axis=1)])
     return np.asarray(cv2.transform(density, matrix), np.float32)

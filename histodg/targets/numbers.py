@@ -1,4 +1,4 @@
-"""A number as the target: Huber's loss on a standardized value, and the measures of a regression."""
+"""A number as the target: Huber's loss on a standardized value, and a regression's measures."""
 
 import math
 import re

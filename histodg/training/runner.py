@@ -243,4 +243,5 @@ def summary(record: RunRecord, metric: Metric = "f1") -> str:
     measure, best = MEASURES[metric], record.best(metric)
     if best is None or (value := best.mean_validation(metric)) is None:
         return f"{record.spec.name}: validation {measure.title} is undefined"
-    return f"{record.spec.name}: validation {measure.title} {measure.unit.text(value)} at step {best.step}"
+    score = f"{measure.title} {measure.unit.text(value)}"
+    return f"{record.spec.name}: validation {score} at step {best.step}"

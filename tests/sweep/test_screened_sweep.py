@@ -4,15 +4,16 @@ import pytest
 from small import SMALL
 from sweep_support import written
 
-from histodg._util.yaml_text import edit_params
+from histodg._util.yaml_text import edit_params, parse_yaml
 from histodg.analysis.results import Results
+from histodg.config import parse_settings
 from histodg.planning.specs import plan_runs
 from histodg.runs.collection import Gathered
 from histodg.sweep.executor import train_runs
 from histodg.sweep.experiments import experiments_of
 from histodg.sweep.history import gather_runs
 from histodg.sweep.launch import screened_sweeps
-from histodg.sweep.plan import Sweep, saved_plans, settings_of
+from histodg.sweep.plan import Sweep, saved_plans
 from histodg.sweep.request import SweepRequest
 
 METHODS = ["CORAL", "ERM", "GroupDRO", "MMD", "Mixup", "SD"]
@@ -22,7 +23,7 @@ def screen(workspace, changes):
     train = {**SMALL["train"], "frozen": True}
     changes = {**SMALL, "train": train, "sweep": {"draws": 2, "trials": 2}, **changes}
     params = edit_params(workspace.params.read_text(), {**changes, "algorithms": METHODS})
-    request = SweepRequest(["demo"], params, settings_of(params), {})
+    request = SweepRequest(["demo"], params, parse_settings(parse_yaml(params)), {})
     whole = Sweep(
         params=params, baseline="", snapshot="", experiments=experiments_of(workspace, request)
     )

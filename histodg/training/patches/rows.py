@@ -50,7 +50,7 @@ class _StepWork:
             Draws.make(random, augmentation.side, protocol.smallest_crop, protocol.rotate)
             for random in map(np.random.default_rng, samples)
         ]
-        # Stains have generators of their own, so that the crop and the jitter are those that ERM gets.
+        # Stains have generators of their own, so that the crop and the jitter are ERM's.
         stain_generators = []
         if augmentation.augmenter:
             for sample in samples:
