@@ -113,8 +113,8 @@ def on_a_dataset(workspace: Workspace, changes: list[str]) -> Flags:
         new = {domain: _new_patients(table, domain, trial) for domain in domains}
         rest = table.drop(np.concatenate(list(new.values())))
         samples, places = {}, rest.index.to_numpy()
-        for domain in domains:
-            split = check_parts(spec.model_copy(update={"trial": trial}), rest, domain)
+        splits = check_parts(spec.model_copy(update={"trial": trial}), rest)
+        for domain, split in zip(spec.training_domains, splits, strict=True):
             training, validation, patients = (places[rows] for rows in split)
             samples[domain] = DomainSample(of(training), of(validation), patients)
         for held_out in domains:

@@ -13,8 +13,8 @@ from scipy.special import expit
 from sklearn import metrics
 from tabulate import tabulate
 
+from histodg.analysis.case_scores import CaseScores
 from histodg.deploy.local.calibration import fit_calibration
-from histodg.deploy.local.scores import CaseScores
 from histodg.errors import UserError
 
 POPULATION = 100_000

@@ -183,7 +183,7 @@ def write_experiments(workspace: Workspace, methods: int) -> Sweep:
 
     def commands() -> Iterator[bytes]:
         for description in map(describe, request.datasets):
-            dataset, folds = description.info.name, plan_folds(settings, description.info.domains)
+            dataset, folds = description.info.name, plan_folds(settings, description.info)
             for resolved in resolve_methods(settings, workspace):
                 specs = list(runs_of(resolved, description, settings, folds))
                 plan = Plan(runs={spec.name: spec.key for spec in specs})

@@ -14,8 +14,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from pydantic_core import ErrorDetails
 
 from histodg._util.yaml_text import apply_changes, dotted, parse_changes, read_yaml, yaml_value
-from histodg.dataset import SMALL_SUFFIX
-from histodg.defaults import DEMO, NULLABLE, SUITED, suited_values
+from histodg.dataset import SMALL_SUFFIX, unset
+from histodg.defaults import DEMO, MEASURE_SETTINGS, NULLABLE, SUITED, suited_values
 from histodg.errors import UserError, unknown
 from histodg.hyperparameters import Search, Value
 
@@ -76,7 +76,15 @@ with warnings.catch_warnings():
         set aside of the training domains choose."""
         test: Names = Field(default=[])
         """The domains that are only scored, so that one training serves them all. `fit` leaves them
-        unused. If it is empty, each training domain is held out in turn."""
+        unused. If it is empty, the training domains are held out in turn or in folds."""
+        folds: Annotated[Count, Field(ge=2)] | None = Field(default=None, exclude_if=unset)
+        """The number of folds into which whole sites are dealt, or the patients of a single site.
+        Null holds a few large sites out in turn, takes the folds that the table gave, and
+        otherwise deals five."""
+
+        @property
+        def by_role(self) -> dict[str, list[str]]:
+            return {"train": self.train, "validate": self.validate, "test": self.test}
 
 
 class SplitSettings(SettingsGroup):
@@ -159,7 +167,12 @@ class ReportSettings(SettingsGroup):
     scores. `leave-one-domain-out` takes each other domain's score when it too is held out. `oracle`
     takes the held-out domain's own 20% at the last checkpoint, so it is no valid estimate."""
     metric: Metric | None = None
-    """The measure that methods are judged by. Without the line, it is F1."""
+    """The measure that methods are judged by. Null is `balanced_accuracy` for classes of patches,
+    `auroc` for classes of slides, `kappa` for grades, `spearman` for a number and `c_index` for
+    survival. Classes also have `f1` and `accuracy`, and a number has `mae`."""
+    summary: Literal["overall", "average"] | None = None
+    """The mean over sites that methods are judged by. `overall` weighs each site by its precision,
+    and `average` weighs all alike. Null is `overall`, or `average` where `part` is the paper's."""
     select_by: Metric = "f1"
     """The measure that picks the draw and the checkpoint. `own` is each column's own measure, and
     null is `report.metric`."""
@@ -176,6 +189,10 @@ class ReportSettings(SettingsGroup):
     def main_metric(self) -> Metric:
         """What methods are ranked and judged by."""
         return self.metric or "f1"
+
+    @property
+    def judged_summary(self) -> str:
+        return self.summary or ("average" if self.part == "in" else "overall")
 
     @property
     def selection_metric(self) -> Metric:
@@ -236,7 +253,8 @@ class Resolution(SettingsGroup):
     """What resolving the nulls took and gave, so that it can be done again after a change."""
 
     kinds: dict[str, str] = Field(default={})
-    """The kind of sample of each dataset that does not hold patches."""
+    """Each dataset's kind of sample and, after a space, of target, unless they are the usual
+    patches and classes."""
     unset: dict[str, Any] = Field(default={})
     """By dotted name, the value of each setting that the user left to histodg."""
 
@@ -274,6 +292,14 @@ class Settings(SettingsGroup):
     @property
     def kind(self) -> str:
         """The dataset's kind of sample: `patches`, `bags` or `slides`."""
+        return self._kinds.partition(" ")[0]
+
+    @property
+    def target_kind(self) -> str:
+        return self._kinds.partition(" ")[2] or "classes"
+
+    @property
+    def _kinds(self) -> str:
         return self.resolution.kinds.get(self.dataset.removesuffix(SMALL_SUFFIX), "patches")
 
     def value_of(self, name: str) -> Any:
@@ -308,9 +334,10 @@ def _kinds_of_datasets(root: Path) -> dict[str, str]:
     kinds = {}
     for source in sorted(root.glob("data/sources/*.json")):
         # A damaged file is refused where its own dataset is used, and must not stop the others.
-        with suppress(ValueError, KeyError, TypeError):
-            kinds[source.stem] = str(json.loads(source.read_bytes())["info"]["kind"])
-    return kinds
+        with suppress(ValueError, KeyError, TypeError, AttributeError):
+            info = json.loads(source.read_bytes())["info"]
+            kinds[source.stem] = f"{info.get('kind', 'patches')} {info.get('target_kind', '')}"
+    return {name: kind.strip() for name, kind in kinds.items() if kind != "patches "}
 
 
 def parse_settings(
@@ -318,7 +345,7 @@ def parse_settings(
 ) -> Settings:
     """Validate the fields of a params.yaml, and resolve its nulls.
 
-    `kinds` has the kind of sample of each dataset that does not hold patches.
+    `kinds` are those of `Resolution`.
     """
     if not isinstance(fields, dict):
         raise UserError(f"{origin} must hold settings as `name: value` lines.")
@@ -343,7 +370,13 @@ def _values_for(nulls: Sequence[str], rest: Settings, origin: str) -> dict[str, 
     for name, value in dotted(rest.defaults).items():
         if name not in NULLABLE:
             raise UserError(f"{origin}: {unknown('setting in defaults,', name, NULLABLE)}")
-        given.setdefault(name, value)
+        # An upgraded workspace keeps its measure here, and that is one of classes.
+        if name not in MEASURE_SETTINGS or rest.target_kind == "classes":
+            given.setdefault(name, value)
+    if rest.target_kind != "classes":
+        from histodg.targets.base import TARGETS  # slow: it brings numpy
+
+        given.setdefault("report.metric", TARGETS[rest.target_kind].default_measures[0])
     kind = DEMO if rest.dataset.removesuffix(SMALL_SUFFIX) == DEMO else rest.kind
     return suited_values(kind, given, searches=bool(rest.search))
 

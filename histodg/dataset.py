@@ -93,6 +93,23 @@ class DatasetInfo(BaseModel):
     """What is predicted. Grades list their `classes` in order. A number and survival have none."""
     design: Design = Field(default="in turn", exclude_if=lambda design: design == "in turn")
     """How samples are held out unless the `domains` settings say otherwise."""
+    sizes: dict[str, list[int]] = Field(default={}, exclude_if=unset)
+    """Where folds are dealt: by domain, the number of samples in each of `strata`."""
+    folds: dict[str, list[str]] = Field(default={}, exclude_if=unset)
+    """Where folds are given: the domains that have samples in each."""
+
+    @property
+    def strata(self) -> list[str]:
+        """What the index's `label` numbers: the classes, or the strata of another target."""
+        return self.classes or self.target.stratum_names
+
+    @property
+    def shards_hold_labels(self) -> bool:
+        """Whether labels are in the shards too, as released run keys need them to be.
+
+        Otherwise only the index has them, and every target on the same samples shares the shards.
+        """
+        return self.target_kind == "classes" and self.design == "in turn"
 
     @property
     def target(self) -> "Target":

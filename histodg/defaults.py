@@ -22,6 +22,7 @@ PATCH_METHODS = ("ERM", "CORAL", "GroupDRO", "HEDJitter", "Macenko")
 SLIDE_METHODS = ("ERM", "CORAL", "GroupDRO", "Mixup")
 """No stain treatment is among them, since each would embed every slide again."""
 
+MEASURE_SETTINGS = ("report.metric", "report.select_by")
 SUITED = (
     "algorithms",
     "train.backbone",
@@ -30,8 +31,7 @@ SUITED = (
     "train.steps",
     "sweep.draws",
     "sweep.trials",
-    "report.metric",
-    "report.select_by",
+    *MEASURE_SETTINGS,
 )
 """The settings whose null depends on the dataset."""
 CONSTANT: dict[str, object] = {

@@ -13,10 +13,10 @@ if TYPE_CHECKING:
     from webdataset import WebDataset
 
     from histodg.deploy import Model
-    from histodg.deploy.export.command import Export, Target
+    from histodg.deploy.export.command import Export, ExportFormat
     from histodg.deploy.local.calibration import Calibrated
     from histodg.deploy.local.commands import Evaluation
-    from histodg.deploy.local.options import ReadingOptions
+    from histodg.deploy.local.options import ReadingOptions, Unit
     from histodg.deploy.prediction.command import Prediction
     from histodg.diagnosis.survey import Diagnosis
     from histodg.doctor.examination import Examination
@@ -252,13 +252,20 @@ class Study:
         source: str | Path | DataFrame,
         *,
         out: str | Path | None = None,
+        by: Unit = "sample",
+        subgroup: str | Sequence[str] | None = None,
         force: bool = False,
         **options: Unpack[ReadingOptions],
     ) -> Evaluation:
-        """Score a model on labelled cases, as `add` reads them. `out` is a folder for its files."""
+        """Score a model on labelled cases, as `add` reads them. `out` is a folder for its files.
+
+        `by="patient"` scores each patient once, and `subgroup` names columns to score apart.
+        """
         from histodg.deploy.local.commands import evaluate
 
-        return evaluate(self.workspace, model, source, out=out, force=force, **options)
+        return evaluate(
+            self.workspace, model, source, out=out, by=by, subgroup=subgroup, force=force, **options
+        )
 
     def calibrate(
         self,
@@ -281,7 +288,7 @@ class Study:
         self,
         model: Model | str | Path,
         *,
-        to: Target,
+        to: ExportFormat,
         out: str | Path,
         patch_mpp: float | None = None,
         force: bool = False,

@@ -9,10 +9,10 @@ from scipy import stats
 from scipy.special import expit, logit, softmax
 from sklearn import metrics
 
+from histodg.analysis.case_scores import CaseScores
 from histodg.deploy.local import scores as scoring
 from histodg.deploy.local import thresholds
 from histodg.deploy.local.calibration import fit_calibration
-from histodg.deploy.local.scores import CaseScores
 
 
 def scores_of(odds, labels, patients=None):

@@ -61,8 +61,9 @@ def test_a_saved_model_agrees_with_its_validation(model_file):
 
 def test_the_check_on_arrival_is_set_on_the_runs_own_validation_patients(model_file):
     groups = ["rare", "rare", *(f"p{n // 2}" for n in range(8))]
-    table = pd.DataFrame({"domain": "a", "group": groups, "label": [1, 1, *[0] * 8]})
-    _, validation, patients = check_parts(read_card(model_file).spec, table, "a")
+    table = pd.DataFrame({"group": groups, "label": [1, 1, *[0] * 8]})
+    index = pd.concat([table.assign(domain=domain) for domain in "abc"], ignore_index=True)
+    _, validation, patients = check_parts(read_card(model_file).spec, index)[0]
     aside = split_bags("a", table["label"].to_numpy(), np.array(groups), 0.2, 0).aside
     assert validation.tolist() == np.flatnonzero(aside).tolist()
     assert (len(validation), len(set(patients))) == (2, 1)

@@ -31,7 +31,9 @@ FOLLOWS = {
     "data": (
         "code.splits",
         "data.*",
+        "folds",
     ),
+    "domains": ("folds",),
     "weights": ("version",),
 }
 """For a facet, patterns of the other facets that change with it."""

@@ -6,6 +6,7 @@ none of them showed, so the verdict also says how often such failures could happ
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from scipy.special import betaincinv
@@ -15,6 +16,7 @@ from histodg.analysis.gap import Gap, domain_gap
 from histodg.analysis.intervals import LEVEL, Estimate, Panel
 from histodg.analysis.outlook import Outlook, Question, larger_study
 from histodg.analysis.results import Results
+from histodg.analysis.summaries import Scale
 from histodg.analysis.trial_noise import GROSS_RANGE, LARGE_RANGE, erratic
 from histodg.analysis.variance import Rows
 from histodg.targets import Floats
@@ -36,10 +38,10 @@ class Collapses:
 
 
 def count_collapses(scores: Floats, chance: Floats) -> Collapses:
-    """Counts the collapses in one method's trials × domains. `chance` is by domain.
+    """Counts the collapses in one method's trials × folds. `chance` is by fold.
 
     A trial has collapsed if it lies far below the method's best trial, and has lost over half of
-    that trial's lead over chance. It can do so on one domain, or on the mean over domains.
+    that trial's lead over chance. It can do so on one fold, or on the mean over folds.
     """
 
     def collapsed(values: Floats, level: Floats, least_fall: float) -> Floats:
@@ -74,13 +76,14 @@ class Difference:
 class Comparison:
     """The methods of one dataset against chance, their baseline and one another.
 
-    Every list and mapping of methods has the best one first.
+    Every list and mapping of methods has the best one first. Every score is a merit of `scale`.
     """
 
+    scale: Scale
     baseline: str | None
     """It is None if each method has its own."""
     domains: list[str]
-    """The domains in which the measure is defined, in the order of `Estimate.by_domain`."""
+    """The domains that have a share in the summary, in the order of `Estimate.by_domain`."""
     undefined_domains: list[str]
     entrants: int
     """The number of methods that the intervals allow for, screened out or not."""
@@ -104,10 +107,19 @@ class Comparison:
     outlook: Outlook | None
     """What could settle the first question that is still open."""
     erratic: dict[str, tuple[float, float]]
-    """The lowest and highest trial of each method whose trials disagree."""
+    """The lowest and highest score, in its own unit, of each method whose trials disagree."""
     collapses: dict[str, Collapses]
     """The count for each judged method. It is empty if chance is unknown."""
     limits: Limits
+
+
+def panel_design(results: Results, dataset: str, weights: Mapping[str, float]) -> dict[str, Any]:
+    """Gives a `Panel` the weights of these domains and, where they were dealt, their folds."""
+    if not weights:
+        return {}
+    fold_of = {d: n for n, own in enumerate(results.folds(dataset).values()) for d in own}
+    folds = np.array([fold_of[d] for d in weights]) if results.specs[dataset].dealing else None
+    return {"weights": np.array(list(weights.values())), "folds": folds}
 
 
 class _NamedPanel:
@@ -117,18 +129,19 @@ class _NamedPanel:
         self, results: Results, dataset: str, evidence: Evidence, baseline: str | Mapping[str, str]
     ) -> None:
         metric, trials = results.main_metric, results.trials(dataset)
-        self.domains = results.defined(dataset, metric)
+        weights, self.scale = results.weights(dataset, metric), results.scale(dataset)
+        self.domains = list(weights)
         self.screened_out = set(results.screened_out(dataset))
         self.entrants = list(dict.fromkeys([*results.methods(dataset), *sorted(self.screened_out)]))
         self.baseline = baseline if isinstance(baseline, str) else None
         pairs = dict.fromkeys(self.entrants, baseline) if isinstance(baseline, str) else baseline
         self.baselines = {method: other for method, other in pairs.items() if method != other}
-        self.limits = evidence.limits(self.domains, len(trials), metric, self.baselines)
+        self.limits = evidence.limits(weights, len(trials), metric, self.baselines)
         averages = {m: results.scores(dataset, m, None, metric) for m in results.methods(dataset)}
         self.averages = {method: found for method, found in averages.items() if found.by_trial}
         self.row = {method: row for row, method in enumerate(self.averages)}
         complete = {
-            method: mean
+            method: self.scale.merit(mean)
             for method, found in self.averages.items()
             if found.complete
             and method not in self.screened_out
@@ -145,10 +158,17 @@ class _NamedPanel:
             for trial in self.averages[method].by_trial:
                 scores[row, trials.index(trial)] = [by_trial[trial] for by_trial in by_domain]
         answer = results.constant_answer(dataset, metric) or 0
-        groups = evidence.groups(list(self.row), trials, self.domains, metric, scores, answer)
-        self.panel = Panel(scores, groups, intervals=not self.limits.withheld)
-        self.chance = results.chance(dataset, None, metric)
-        self._levels = np.array([results.chance(dataset, d, metric) for d in self.domains], float)
+        groups = evidence.groups(list(self.row), trials, weights, self.scale, scores, answer)
+        scores *= self.scale.merit(1)
+        self.panel = Panel(
+            scores,
+            groups,
+            **panel_design(results, dataset, weights),
+            intervals=not self.limits.withheld,
+        )
+        chance, levels = results.chance(dataset, None, metric), results.chances(dataset, metric)
+        self.chance = None if chance is None else self.scale.merit(chance)
+        self._levels = np.array([self.scale.merit(levels.get(d, np.nan)) for d in self.domains])
 
     def rows(self, methods: Mapping[str, object] | list[str]) -> Rows:
         return np.array([self.row[method] for method in methods], np.intp)
@@ -194,7 +214,7 @@ class _NamedPanel:
         return [method for method, could in zip(self.judged, possible, strict=True) if could]
 
     def erratic(self) -> dict[str, tuple[float, float]]:
-        flags = erratic(self.panel.scores, self.panel.trials)
+        flags = erratic(self.panel.by_run, self.panel.trials)
         return {
             method: (min(found.by_trial.values()), max(found.by_trial.values()))
             for (method, found), flagged in zip(self.averages.items(), flags, strict=True)
@@ -204,8 +224,9 @@ class _NamedPanel:
     def collapses(self) -> dict[str, Collapses]:
         if self.chance is None:
             return {}
+        levels = self.panel.by_fold(self._levels)
         return {
-            method: count_collapses(self.panel.scores[self.row[method]], self._levels)
+            method: count_collapses(self.panel.by_fold(self.panel.scores[self.row[method]]), levels)
             for method in self.judged
             if method not in self._without_trials
         }
@@ -222,7 +243,7 @@ class _NamedPanel:
 
         def outlook(question: Question, method: str, rival: str | None, count: int) -> Outlook:
             if rival is None:
-                theirs, level = self.panel.constant, float(self._levels.mean())
+                theirs, level = self.panel.constant, float(self._levels @ self.panel.weights)
             else:
                 theirs, level = self.row[rival], self.judged[rival]
             others = [self.judged[m] for m in shortlist if m not in (method, rival)]
@@ -258,6 +279,7 @@ def compare(
     if typical not in named.judged:
         typical = next(iter(named.judged or named.row), None)
     return Comparison(
+        scale=named.scale,
         baseline=named.baseline,
         domains=named.domains,
         undefined_domains=[d for d in results.domains[dataset] if d not in named.domains],

@@ -8,9 +8,11 @@ from itertools import combinations
 import numpy as np
 
 from histodg.analysis.compared import ENCODING, method_label, row_of
+from histodg.analysis.comparison import panel_design
 from histodg.analysis.evidence import Evidence
 from histodg.analysis.intervals import Estimate, Panel
 from histodg.analysis.results import Results
+from histodg.analysis.summaries import Scale
 from histodg.analysis.tallies import Tally
 from histodg.analysis.verdict import Verdict
 from histodg.runs.record import RunSpec
@@ -34,6 +36,8 @@ class Entrant:
 class Encoders:
     """A comparison of encoders on one set of slides."""
 
+    scale: Scale
+    """The entrants' scores and differences are its merits."""
     datasets: list[str]
     domains: list[str]
     entrants: list[Entrant]
@@ -86,6 +90,7 @@ def near_misses(results: Results, verdicts: Sequence[Verdict]) -> list[tuple[str
         (ours.dataset, theirs.dataset)
         for ours, theirs in combinations(_of_slides(results, verdicts), 2)
         if (pairs := _pairs(ours, theirs))
+        and results.specs[ours.dataset].data.classes
         and results.specs[ours.dataset].data.classes == results.specs[theirs.dataset].data.classes
         and any(a.sizes.sum() != b.sizes.sum() for a, b in pairs)
         and np.mean([overlap(*pair) for pair in pairs]) >= NEARLY_ALL
@@ -136,8 +141,12 @@ def _compare(results: Results, family: list[Verdict]) -> Encoders | None:
             scores[number, :, column] = [by_trial[trial] for trial in trials]
             evidence.tallies[str(number), domain] = verdict.evidence.tallies[row, domain]
     names = [str(number) for number in range(len(places))]
-    panel = Panel(scores, evidence.groups(names, trials, domains, metric, scores))
-    means = dict(zip(places, scores.mean((1, 2)).tolist(), strict=True))
+    scale, weights = family[0].comparison.scale, results.weights(family[0].dataset, metric)
+    groups = evidence.groups(names, trials, weights, scale, scores)
+    panel = Panel(
+        scores * scale.merit(1), groups, **panel_design(results, family[0].dataset, weights)
+    )
+    means = dict(zip(places, (panel.scores.mean(1) @ panel.weights).tolist(), strict=True))
 
     baseline = results.rows(family[0].dataset).get(family[0].baseline)
     methods = sorted(rows, key=lambda method: (-len(rows[method]), method != baseline))
@@ -154,6 +163,7 @@ def _compare(results: Results, family: list[Verdict]) -> Encoders | None:
         ]
     designs = [_design(results, v.dataset, row) for v, row in rows[methods[0]].values()]
     return Encoders(
+        scale,
         [verdict.dataset for verdict in family],
         domains,
         entrants,
@@ -170,5 +180,6 @@ def _design(results: Results, dataset: str, row: str) -> dict[str, object]:
         **spec.protocol.model_dump(exclude=set(ENCODING.values())),
         **{f"hparams.{name}": value for name, value in spec.hparams.items()},
         "domains": spec.roles,
+        "folds": spec.dealing,
         "draws": len(results.draws(dataset)),
     }

@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from histodg._util.progress import progress
-from histodg.analysis.group_noise import DomainGroups
+from histodg.analysis.group_noise import LITTLE_WEIGHT, DomainGroups
 from histodg.analysis.jackknife import known_mean, ratio
 from histodg.analysis.results import Results
-from histodg.analysis.tallies import Tally
+from histodg.analysis.summaries import Scale
+from histodg.analysis.tallies import ClassTally, Tally
 from histodg.config import Metric
 from histodg.targets import Floats
 from histodg.targets.classes import recalls
@@ -84,17 +85,21 @@ class Evidence:
     imported: bool = False
     """Whether the runs come from a program that saves no predictions."""
 
-    def on(self, domain: str) -> list[Tally]:
-        """Lists the domain's tallies, of every method and trial."""
-        return [
-            tally
-            for (_, name), by_trial in self.tallies.items()
-            if name == domain
-            for tally in by_trial.values()
-        ]
+    def by_domain(self) -> dict[str, list[Tally]]:
+        """Lists each domain's tallies, of every method and trial."""
+        found = defaultdict(list)
+        for (_, domain), by_trial in self.tallies.items():
+            found[domain] += by_trial.values()
+        return found
 
-    def profile(self, method: str, domain: str) -> Profile | None:
-        if not (tallies := list(self.tallies[method, domain].values())):
+    def of_classes(self, method: str, domain: str) -> dict[int, ClassTally]:
+        """Gives the tallies by trial, or nothing if the target has no classes."""
+        tallies = self.tallies[method, domain].items()
+        return {trial: tally for trial, tally in tallies if isinstance(tally, ClassTally)}
+
+    def profile(self, method: str, *domains: str) -> Profile | None:
+        """Averages a method's curves over the trials, and over these domains."""
+        if not (tallies := [t for d in domains for t in self.of_classes(method, d).values()]):
             return None
         patches, confidence, hits = np.sum([tally.calibration for tally in tallies], 0)
         return Profile(
@@ -111,8 +116,8 @@ class Evidence:
         self,
         methods: Sequence[str],
         trials: Sequence[int],
-        domains: Sequence[str],
-        metric: Metric,
+        weights: Mapping[str, float],
+        scale: Scale,
         scores: Floats,
         answer: int = 0,
     ) -> list[DomainGroups]:
@@ -121,7 +126,7 @@ class Evidence:
         `answer` is the class of the constant answer, which matters only in comparisons with chance.
         """
         found = []
-        for domain in domains:
+        for domain, weight in weights.items():
             tallies = {
                 (row, column): tally
                 for row, method in enumerate(methods)
@@ -130,16 +135,23 @@ class Evidence:
                 and not np.isnan(scores[row, column, 0])
             }
             if min((len(tally.groups) for tally in tallies.values()), default=0) > 1:
-                found.append(_aligned(tallies, len(methods), len(trials), metric, answer))
+                found.append(_aligned(tallies, len(methods), len(trials), scale, answer, weight))
         return found
 
     def limits(
-        self, domains: Sequence[str], trials: int, metric: Metric, baselines: Mapping[str, str]
+        self,
+        domains: Mapping[str, float],
+        trials: int,
+        metric: Metric,
+        baselines: Mapping[str, str],
     ) -> Limits:
-        """Finds what the intervals of each method against its baseline would lack."""
-        ungrouped, single, whole_class, few = [], [], [], {}
+        """Finds what the intervals of each method against its baseline would lack.
+
+        `domains` gives their weights. Small ones that weigh little together limit nothing.
+        """
+        ungrouped, single, whole_class, few, by_domain = [], [], [], {}, self.by_domain()
         for domain in domains:
-            tallies = self.on(domain)
+            tallies = by_domain[domain]
             groups = min((len(tally.groups) for tally in tallies), default=FEW_GROUPS)
             if any(tally.ungrouped for tally in tallies):
                 ungrouped.append(domain)
@@ -149,6 +161,10 @@ class Evidence:
                 whole_class.append(domain)
             elif groups < FEW_GROUPS:
                 few[domain] = groups
+        if sum(domains[domain] for domain in (*single, *whole_class)) < LITTLE_WEIGHT:
+            single, whole_class = [], []
+        if sum(domains[domain] for domain in few) < LITTLE_WEIGHT:
+            few = {}
         unpaired = [
             method
             for method, baseline in baselines.items()
@@ -172,8 +188,14 @@ class Evidence:
 
 
 def _aligned(
-    tallies: dict[tuple[int, int], Tally], methods: int, trials: int, metric: Metric, answer: int
+    tallies: dict[tuple[int, int], Tally],
+    methods: int,
+    trials: int,
+    scale: Scale,
+    answer: int,
+    weight: float,
 ) -> DomainGroups:
+    metric, partly = scale.measure.name, False
     # Scored on its 80%, a domain has other groups in each trial.
     names = np.unique(np.concatenate([tally.groups for tally in tallies.values()]))
     sizes, changes = np.zeros(len(names)), np.full((methods + 1, trials, len(names)), np.nan)
@@ -183,10 +205,11 @@ def _aligned(
         rows = {method: tally.without_each(metric)}
         if np.isnan(changes[methods, trial, 0]):
             rows[methods] = tally.constant_without_each(metric, answer)
+        partly |= bool(np.isnan(rows[method]).any())
         for row, without in rows.items():
             changes[row, trial] = 0
             changes[row, trial, places] = np.nan_to_num(without - known_mean(without))
-    return DomainGroups(names, sizes, changes)
+    return DomainGroups(names, sizes, changes * scale.merit(1), weight, partly)
 
 
 def read_evidence(results: Results, dataset: str, methods: Sequence[str] = ()) -> Evidence:
@@ -201,7 +224,7 @@ def read_evidence(results: Results, dataset: str, methods: Sequence[str] = ()) -
         for trial, pick in results.picks(dataset, method, domain, results.main_metric).items()
     ]
     # A run that was scored on several domains is then read once.
-    picks.sort(key=lambda entry: entry[:2])
+    picks.sort(key=lambda entry: (*entry[:2], entry[2].record.spec.held_out[0]))
     with progress(f"Reading predictions on {dataset}", len(picks)) as advance:
         for method, trial, pick in picks:
             if tally := results.tally(pick):

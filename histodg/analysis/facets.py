@@ -11,6 +11,7 @@ from operator import attrgetter
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
+from histodg._util.files import digest
 from histodg.analysis.compared import names_its_backbone, recipe_of, value_text
 from histodg.hyperparameters import Value
 from histodg.migrations.runs import guess_components
@@ -126,7 +127,14 @@ def _roles(run: RunRecord) -> str:
     return ":".join("+".join(names) for _, names in run.spec.roles)
 
 
+def _folds(run: RunRecord) -> str:
+    if (dealing := run.spec.dealing) is None:
+        return "none"
+    return f"{len(dealing.folds)}-{digest(dealing.model_dump())[:6]}"
+
+
 _SPECIAL_FIELDS = {
+    "dealing": ("folds", Facet("folds", _folds, is_digest=True)),
     "protocol.backbone": (
         "backbone",
         Facet("protocols (backbone)", attrgetter("backbone"), _backbone_scope),

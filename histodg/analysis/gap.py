@@ -12,10 +12,11 @@ from histodg.analysis.evidence import Evidence, read_evidence
 from histodg.analysis.intervals import Estimate, Panel
 from histodg.analysis.results import Results
 from histodg.analysis.selection import Pick
+from histodg.analysis.summaries import Scale
 from histodg.analysis.variance import Variance
 from histodg.config import Metric
 from histodg.runs.record import Checkpoint, RunSpec, Scores
-from histodg.targets import Floats, mean_defined
+from histodg.targets import MEASURES, Floats, mean_defined
 
 Cause = Literal["threshold", "signal", "both"]
 
@@ -35,11 +36,13 @@ class Fall:
 
 @dataclass(frozen=True)
 class Gap:
-    """A method's domain gap, and its cause."""
+    """A method's domain gap, and its cause. Scores and drops are merits of `scale`."""
 
     method: str
-    metric: Metric
-    """It is accuracy if the runs have no validation score under the measure that was asked for."""
+    scale: Scale
+    """It is accuracy's if the runs have no validation score under the measure that was asked for."""
+    pooled: bool
+    """Whether sites were scored together, as dealt sites validate."""
     validation: float
     held_out: float
     drop: Estimate
@@ -53,12 +56,18 @@ class Gap:
     """The drop in balanced accuracy, or in accuracy if that is the measure."""
     auroc_drop: Estimate | None
 
+    @property
+    def metric(self) -> Metric:
+        return self.scale.measure.name
+
 
 def domain_gap(results: Results, dataset: str, evidence: Evidence, method: str) -> Gap | None:
     """Measures the gap at the checkpoints that the report shows. It is None without a whole trial.
 
     The gap is that of single runs, scored by sample, because validation scores are.
     """
+    if not results.specs[dataset].tests_new_sites:
+        return None
     method = results.single(method)
     if results.by_group:
         results = results.by_sample()
@@ -75,7 +84,8 @@ def domain_gap(results: Results, dataset: str, evidence: Evidence, method: str) 
     has_threshold = results.specs[dataset].data.positive is not None
     return Gap(
         method,
-        shown,
+        results.scale(dataset, shown),
+        bool(results.specs[dataset].dealing),
         main.validation,
         main.held_out,
         main.drop,
@@ -104,33 +114,56 @@ def _best_accuracy(auroc: float) -> float:
 def _fall(
     results: Results, dataset: str, evidence: Evidence, method: str, metric: Metric
 ) -> Fall | None:
-    domains, trials = results.defined(dataset, metric), results.trials(dataset)
-    if metric not in results.recorded or not domains:
+    if metric not in results.recorded:
+        return None
+    trials, scale = results.trials(dataset), results.scale(dataset, metric)
+    domains = {domain: domain for domain in results.defined(dataset, metric)}
+    if dealt := results.specs[dataset].dealing:
+        evidence, domains = _by_fold(results, dataset, evidence, method, metric)
+    if not domains:
         return None
 
     # Each of these is trials × domains.
     held_out, picked, fair = np.full((3, len(trials), len(domains)), np.nan)
-    for column, domain in enumerate(domains):
+    for column, (name, domain) in enumerate(domains.items()):
         for trial, pick in results.picks(dataset, method, domain, results.main_metric).items():
             place = trials.index(trial), column
-            held_out[place] = results.score(pick, metric)
+            if not dealt:
+                held_out[place] = results.score(pick, metric)
+            elif tally := evidence.tallies[method, name].get(trial):
+                held_out[place] = tally.score(metric)
             if pick.checkpoint.in_domain:  # other domains chose the checkpoint
                 picked[place] = fair[place] = pick.checkpoint.mean_in_domain(metric)
             else:
                 picked[place] = results.validated(dataset, pick.checkpoint, metric)
                 fair[place] = _without_selection_bias(results, dataset, method, pick, metric)
 
+    held_out, picked, fair = (scale.merit(1) * each for each in (held_out, picked, fair))
     biased = bool(np.isnan(fair - held_out).any(1).all())
     validation = picked if biased else fair
     whole = ~np.isnan(validation - held_out).any(1)
     if not whole.any():
         return None
     drops = np.where(whole[:, None], validation - held_out, np.nan)[None]
-    groups = evidence.groups([method], trials, domains, metric, drops)
+    groups = evidence.groups(
+        [method], trials, dict.fromkeys(domains, 1 / len(domains)), scale, drops
+    )
     panel = Panel(drops, groups, intervals=not (biased or evidence.absent or evidence.mixed))
     of_training = _training_patients_variance(results.specs[dataset], validation[whole].mean(1))
     (drop,) = panel.own_scores(np.array([0]), 1, of_training)
     return Fall(float(validation[whole].mean()), float(held_out[whole].mean()), drop, biased)
+
+
+def _by_fold(
+    results: Results, dataset: str, evidence: Evidence, method: str, metric: Metric
+) -> tuple[Evidence, dict[str, str]]:
+    """Pools each fold's sites, as their validation does. Returns also one site of each fold."""
+    pooled, first_sites = Evidence(absent=evidence.absent, mixed=evidence.mixed), {}
+    for name, sites in results.folds(dataset).items():
+        tallies = results.pooled_tallies(dataset, method, results.main_metric, sites)
+        if tallies and not any(math.isnan(tally.score(metric)) for tally in tallies.values()):
+            pooled.tallies[method, name], first_sites[name] = tallies, sites[0]
+    return pooled, first_sites
 
 
 def _training_patients_variance(spec: RunSpec, by_trial: Floats) -> Variance | None:
@@ -170,7 +203,8 @@ def _without_selection_bias(
     def chosen_by_other_domains(domain: str) -> Scores:
         def elsewhere(checkpoint: Checkpoint) -> float:
             others = (checkpoint.validation[name] for name in domains if name != domain)
-            return mean_defined(scores.of(selector.metric) for scores in others) or 0
+            mean = mean_defined(scores.of(selector.metric) for scores in others)
+            return MEASURES[selector.metric].merit(mean)
 
         return max(tried, key=elsewhere).validation[domain]
 
@@ -203,5 +237,6 @@ def _chosen_by_other_folds(
     shares = np.array([rest.patches / everyone.patches for rest in picked.leave_fold_out])
     parts = whole - shares * rests
     own = tried.index(picked)
-    luck = parts[own] - parts[criteria.argmax(0), np.arange(folds)]
-    return float(np.clip(whole[own, 0] - luck.sum(), 0, 1))
+    chosen = (MEASURES[select_by].direction * criteria).argmax(0)
+    luck = parts[own] - parts[chosen, np.arange(folds)]
+    return MEASURES[metric].clip_score(float(whole[own, 0] - luck.sum()))

@@ -9,6 +9,9 @@ from numpy.typing import NDArray
 from histodg.analysis.variance import Rows, Variance
 from histodg.targets import Floats
 
+LITTLE_WEIGHT = 0.2
+"""Domains that together weigh less may be too small to resample. The others then stand for them."""
+
 
 @dataclass(frozen=True)
 class DomainGroups:
@@ -19,8 +22,12 @@ class DomainGroups:
     changes: Floats
     """Methods × trials × groups: how the score changes when the group is left out.
 
-    NaN throughout where a method has no predictions for a trial.
+    It is NaN throughout where a method has no predictions for a trial.
     """
+    weight: float | None = None
+    """The domain's share of the mean over domains. None is an equal share."""
+    partly_measured: bool = False
+    """Whether some group cannot be left out, as the only patient with an event cannot."""
 
     def effects(self, changes: Floats) -> Floats:
         """Scales the changes so that their squares sum to the jackknife's variance."""
@@ -35,7 +42,7 @@ class DomainGroups:
 
     @property
     def dof(self) -> float:
-        """Counts groups as Kish does: a huge slide among small ones is little more than one."""
+        """Kish's count of the groups, less one. A huge slide among small ones is nearly alone."""
         shares = self.sizes / self.sizes.sum()
         return max(1 / float(shares @ shares) - 1, 1)
 
@@ -44,20 +51,26 @@ class GroupNoise:
     """The noise in a mean over `domain_count` domains, of which `domains` can be resampled."""
 
     def __init__(self, domains: Sequence[DomainGroups], domain_count: int) -> None:
-        self._domains, self._domain_count = domains, domain_count
+        self._domains = domains
+        self._weights = np.array([domain.weight or 1 / domain_count for domain in domains])
+        measured = self._weights[[not domain.partly_measured for domain in domains]].sum()
+        if 1 - measured < LITTLE_WEIGHT - 1e-9:
+            # Under weights by precision, a domain's share of the variance is about its weight.
+            self._weights = self._weights / np.sqrt(measured)
         if domains:
             self._names = np.unique(np.concatenate([domain.names for domain in domains]))
             effects = [domain.mean_effects for domain in domains]
             together = self._together(effects)
             # The covariances between methods answer for every pair, however many the groups.
-            self._by_domain = np.array([each @ each.T for each in effects])
+            by_domain = np.array([each @ each.T for each in effects])
+            self._by_domain = by_domain * self._weights[:, None, None] ** 2
             self._covariance = together @ together.T
 
     def _together(self, effects: Sequence[Floats]) -> Floats:
-        """A name found in several domains may be one slide scanned twice, so it leaves all."""
+        """Adds up each group's effects. One in several domains may be a slide scanned twice."""
         together = np.zeros((len(effects[0]), len(self._names)))
-        for domain, each in zip(self._domains, effects, strict=True):
-            together[:, self._names.searchsorted(domain.names)] += each / self._domain_count
+        for domain, each, weight in zip(self._domains, effects, self._weights, strict=True):
+            together[:, self._names.searchsorted(domain.names)] += weight * each
         return together
 
     def variance(self, ours: Rows, theirs: Rows | None = None) -> Variance:

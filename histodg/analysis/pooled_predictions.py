@@ -1,4 +1,4 @@
-"""Averaging stored probabilities: over a patient's samples, or over an ensemble's members."""
+"""Averaging stored predictions: over a patient's samples, or over an ensemble's members."""
 
 from collections.abc import Sequence
 
@@ -6,30 +6,27 @@ import numpy as np
 import pandas as pd
 
 from histodg.errors import UserError
+from histodg.targets import Target
 
 
-def _probability_columns(table: pd.DataFrame) -> list[str]:
-    return list(table.filter(regex=r"^p\d+$").columns)
-
-
-def by_group(rows: pd.DataFrame) -> pd.DataFrame:
-    """Reduces a domain's rows to one for each group and label. A sample of unknown group stays.
+def by_group(rows: pd.DataFrame, target: Target) -> pd.DataFrame:
+    """Reduces rows to one for each group and truth. A sample of unknown group stays.
 
     The mean is over all of a group's samples, whatever their labels: averaging each class's
     apart would hand the model the very labels that it is tested on.
     """
-    groups, columns = rows["group"].astype(str), _probability_columns(rows)
+    groups, columns = rows["group"].astype(str), target.prediction_columns
     # No real group starts with a tab.
-    cases = groups.where(groups != "", "\t" + rows["key"].astype(str)).to_numpy()
+    own = groups.where(groups != "", "\t" + rows["key"].astype(str))
+    cases = (rows["domain"].astype(str) + "\t" + own).to_numpy()
     means = rows[columns].astype(np.float64).groupby(cases).transform("mean")
-    return rows.assign(key=cases, **{c: means[c] for c in columns}).drop_duplicates(
-        ["key", "label"]
-    )
+    averaged = rows.assign(key=cases, **{column: means[column] for column in columns})
+    return averaged.drop_duplicates(["key", *target.columns])
 
 
-def averaged(rows: pd.DataFrame, members: Sequence[pd.DataFrame]) -> pd.DataFrame:
-    """Gives these rows of one domain the mean of the members' probabilities."""
-    columns, total = _probability_columns(rows), 0.0
+def averaged(rows: pd.DataFrame, members: Sequence[pd.DataFrame], target: Target) -> pd.DataFrame:
+    """Gives these rows of one domain the mean of the members' predictions."""
+    columns, total = target.prediction_columns, 0.0
     for member in members:
         places = pd.Index(member["key"]).get_indexer(pd.Index(rows["key"]))
         if (places < 0).any():

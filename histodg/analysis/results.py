@@ -2,8 +2,8 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -13,14 +13,22 @@ import numpy as np
 from histodg.analysis import ensembles
 from histodg.analysis.roster import Roster
 from histodg.analysis.selection import Pick, Selector, select
-from histodg.analysis.tallies import Tally
+from histodg.analysis.summaries import (
+    Column,
+    Scale,
+    Subgroup,
+    Summary,
+    effective_sizes,
+    precision_weights,
+)
+from histodg.analysis.tallies import ClassTally, Tally
 from histodg.analysis.tally_store import TallyStore
 from histodg.config import Metric, ReportSettings
 from histodg.errors import UserError
 from histodg.runs.collection import Gathered
+from histodg.runs.fold import NO_ORACLE_IN_FOLDS
 from histodg.runs.record import Checkpoint
-from histodg.targets import Floats, mean_defined
-from histodg.targets.classes import CLASS_MEASURES
+from histodg.targets import MEASURES, Classes, Floats, mean_defined
 
 _ScoreOf = Callable[[Pick], float | None]
 
@@ -45,6 +53,16 @@ class TrialScores:
         return math.hypot(*(value - mean for value in self.by_trial.values())) / len(self.by_trial)
 
 
+@dataclass(frozen=True)
+class _Sites:
+    """What a dataset's domains are like under one measure, whatever the method."""
+
+    constants: dict[str, Floats | None]
+    """For each domain in which the measure is defined, each constant answer's score, if known."""
+    sizes: dict[str, float]
+    """The effective size of each of those, or nothing if the runs did not count their samples."""
+
+
 class Results(Roster):
     """Selects and scores runs, which `histodg.analysis.comparability` has found comparable."""
 
@@ -62,13 +80,19 @@ class Results(Roster):
             raise UserError("No run has finished yet. Run `dvc repro` or `histodg sweep` first.")
         self.settings, self.imported = settings, imported
         self.tallies = TallyStore(gathered, cache)
-        self.recorded: list[Metric] = [
-            metric
-            for metric in CLASS_MEASURES
-            if all(metric in run.measures for run in self.records)
+        self.subgroups: dict[str, dict[Subgroup, list[str]]] = {}
+        """By dataset, the keys of the samples in each subgroup that is to be scored."""
+        targets = [spec.data.target for spec in self.specs.values()]
+        self.measures: list[Metric] = [
+            measure.name
+            for measure in targets[0].measures
+            if all(measure in target.measures for target in targets)
         ]
+        """The measures that the target of every dataset has."""
+        self.recorded = [m for m in self.measures if all(m in r.measures for r in self.records)]
         """The measures that every run took at each validation, and that can therefore select."""
-        self._usual: Metric = "f1" if "f1" in self.recorded else "accuracy"
+        usual = [metric for metric in targets[0].default_measures if metric in self.recorded]
+        self._usual: Metric = (usual or targets[0].default_measures)[0]
         self.main_metric: Metric = settings.metric or self._usual
         """The measure that orders and judges the rows."""
         self.metrics: list[Metric] = [self.main_metric]
@@ -76,11 +100,14 @@ class Results(Roster):
         if self.main_metric == "f1":
             self.metrics.insert(0, "accuracy")
         self._picks: dict[tuple[str, str, str, Metric], dict[int, Pick]] = {}
-        self._scores: dict[tuple[str, str, str | None, Metric], TrialScores] = {}
-        self._constants: dict[tuple[str, str, Metric], Floats | None] = {}
+        self._scores: dict[tuple[str, str, Column, Metric], TrialScores] = {}
+        self._sites: dict[tuple[str, Metric], _Sites] = {}
+        for target in targets:
+            target.require_measure(self.main_metric)
+            target.require_measure(self.asked_to_select(self.main_metric))
         if imported and self.main_metric not in self.recorded:
             raise UserError(
-                f"The runs have neither {CLASS_MEASURES[self.main_metric].title} nor predictions. "
+                f"The runs have neither {MEASURES[self.main_metric].title} nor predictions. "
                 f"Choose --metric {' or '.join(self.recorded)}."
             )
         if settings.selection == "oracle" and any(
@@ -90,6 +117,8 @@ class Results(Roster):
                 "Oracle selection would choose by the test domains, and these runs have "
                 "domains.test to rule that out. Use --selection training-domain."
             )
+        if settings.selection == "oracle" and any(spec.dealing for spec in self.specs.values()):
+            raise UserError(NO_ORACLE_IN_FOLDS)
         if self._cross_validates:
             self._require_extra_runs()
         if imported and (self.by_group or settings.ensemble):
@@ -106,6 +135,17 @@ class Results(Roster):
     @property
     def by_group(self) -> bool:
         return self.settings.by == "group"
+
+    @property
+    def summary(self) -> Summary:
+        """The mean over domains that methods are judged by."""
+        return Summary(self.settings.judged_summary)
+
+    def scale(self, dataset: str, metric: Metric | None = None) -> Scale:
+        measure = MEASURES[metric or self.main_metric]
+        if measure.higher_is_better:
+            return Scale(measure)
+        return Scale(measure, self.chance(dataset, None, measure.name) or 1)
 
     def members(self, dataset: str) -> int:
         """The number of runs in an ensemble."""
@@ -140,7 +180,7 @@ class Results(Roster):
             return self
         other = copy.copy(self)
         other.settings = self.settings.model_copy(update={"by": "sample"})
-        other._scores, other._constants = {}, {}
+        other._scores, other._sites = {}, {}
         return other
 
     def asked_to_select(self, shown: Metric) -> Metric:
@@ -158,6 +198,8 @@ class Results(Roster):
         key = dataset, method, domain, selector.metric
         if key in self._picks:
             return self._picks[key]
+        if dataset in self.specs and self.specs[dataset].dealing:  # Such sites are never split.
+            selector = replace(selector, part="all")
         if self.spans_trials(method):
             each = {
                 d: self.picks(dataset, self.single(method), d, shown) for d in self.domains[dataset]
@@ -178,6 +220,27 @@ class Results(Roster):
     def tally(self, pick: Pick) -> Tally | None:
         return self.tallies.of(pick, self.by_group)
 
+    def picks_by_trial(
+        self, dataset: str, method: str, shown: Metric, domains: Sequence[str] = ()
+    ) -> dict[int, list[Pick]]:
+        """Lists the picks on these domains, or else on all, in each trial that has them all."""
+        each = [self.picks(dataset, method, d, shown) for d in domains or self.domains[dataset]]
+        whole = (t for t in self.trials(dataset) if each and all(t in picks for picks in each))
+        return {trial: [picks[trial] for picks in each] for trial in whole}
+
+    def pooled_tallies(
+        self, dataset: str, method: str, shown: Metric, among: Subgroup | Sequence[str] = ()
+    ) -> dict[int, Tally]:
+        """Tallies, by trial, the samples of a subgroup, or of some domains, or else of all."""
+        keys, domains = (
+            (self.subgroups[dataset][among], ()) if isinstance(among, Subgroup) else (None, among)
+        )
+        by_trial = {} if self.imported else self.picks_by_trial(dataset, method, shown, domains)
+        found = {
+            t: self.tallies.pooled(picks, self.by_group, keys) for t, picks in by_trial.items()
+        }
+        return {trial: tally for trial, tally in found.items() if tally}
+
     def score(self, pick: Pick, metric: Metric) -> float | None:
         """Gives the pick's score, or None if it is undefined or needs absent predictions."""
         recorded = None if self.by_group or pick.members else pick.scores.of(metric)
@@ -190,9 +253,10 @@ class Results(Roster):
 
     def confusion(self, pick: Pick) -> list[list[int]] | None:
         recorded = None if self.by_group or pick.members else pick.scores.confusion
-        if recorded is None and not self.imported and (tally := self.tally(pick)):
-            counts: list[list[int]] = tally.confusion.tolist()
-            return counts
+        if recorded is None and not self.imported and pick.record.spec.data.classes:
+            if isinstance(tally := self.tally(pick), ClassTally):
+                counts: list[list[int]] = tally.confusion.tolist()
+                return counts
         return recorded
 
     def one_class_trials(self, dataset: str, method: str, domain: str, shown: Metric) -> int:
@@ -204,75 +268,158 @@ class Results(Roster):
             if (rows := self.confusion(pick))
         )
 
-    def _constant_scores(self, dataset: str, domain: str, metric: Metric) -> Floats | None:
-        """Scores each constant answer, averaged over trials. It is None without class counts.
-
-        The scores are NaN if the measure is undefined in some trial.
-        """
-        if (key := (dataset, domain, metric)) not in self._constants:
-            counts: dict[int, list[int]] = {}
-            for method in self.rows(dataset):
-                for trial, pick in self.picks(dataset, method, domain, metric).items():
-                    if trial not in counts and (rows := self.confusion(pick)):
-                        counts[trial] = [sum(row) for row in rows]
-            positive = self.specs[dataset].data.positive_label
-            by_trial = [
-                CLASS_MEASURES[metric].of_constants(sizes, positive) for sizes in counts.values()
+    def _describe(self, dataset: str, metric: Metric) -> _Sites:
+        if (dataset, metric) in self._sites:
+            return self._sites[dataset, metric]
+        constants, samples = {}, {}
+        for domain in self.domains[dataset]:
+            picks = [
+                pair
+                for method in self.rows(dataset)
+                for pair in self.picks(dataset, method, domain, metric).items()
             ]
-            self._constants[key] = np.mean(by_trial, 0) if by_trial else None
-        return self._constants[key]
+            by_trial: dict[int, Floats] = {}
+            for trial, pick in picks:
+                if trial not in by_trial and (found := self._constants(pick, metric)) is not None:
+                    by_trial[trial] = found
+            scores = np.mean(list(by_trial.values()), 0) if by_trial else None
+            if scores is None or not np.isnan(scores).any():
+                constants[domain] = scores
+                samples[domain] = self._samples([pick for _, pick in picks])
+        sizes = {}
+        if known := [found for found in samples.values() if found]:
+            counts, patients = zip(*known, strict=True)
+            target = self.specs[dataset].data.target
+            effective = effective_sizes(target, metric, counts, patients, self.by_group).tolist()
+            sizes = dict(zip(samples, effective, strict=True)) if len(known) == len(samples) else {}
+        self._sites[dataset, metric] = _Sites(constants, sizes)
+        return self._sites[dataset, metric]
+
+    def _constants(self, pick: Pick, metric: Metric) -> Floats | None:
+        """Scores each constant answer on a pick's samples. It is NaN where that is undefined."""
+        if not isinstance(target := pick.record.spec.data.target, Classes):
+            if self.by_group and (tally := self.tally(pick)):
+                without = tally.constant_without_each(metric, 0)
+                level = (
+                    np.nanmean(without)
+                    if np.isfinite(without).any()
+                    else pick.scores.chance[metric]
+                )
+                return np.array([np.nan if math.isnan(tally.score(metric)) else level], float)
+            return np.array([pick.scores.chance[metric]], float)
+        rows, measure = self.confusion(pick), target.class_measure(metric)
+        return measure.of_constants([sum(row) for row in rows], target.positive) if rows else None
+
+    def _samples(self, picks: Sequence[Pick]) -> tuple[list[int], int | None] | None:
+        """Counts a domain's samples by stratum, and its patients. Older records lack the latter."""
+        for pick in sorted(picks, key=lambda pick: pick.scores.patients is None):
+            if counts := pick.scores.strata:
+                return counts, pick.scores.patients
+            if rows := self.confusion(pick):
+                return [sum(row) for row in rows], None
+        return None
 
     def defined(self, dataset: str, metric: Metric) -> list[str]:
-        """Lists the domains that are not known to lack a class which the measure needs."""
-        each = {d: self._constant_scores(dataset, d, metric) for d in self.domains[dataset]}
-        return [d for d, scores in each.items() if scores is None or not np.isnan(scores).any()]
+        """Lists the domains that are not known to lack what the measure needs, such as a class."""
+        return list(self._describe(dataset, metric).constants)
+
+    def sizes(self, dataset: str, metric: Metric) -> dict[str, float]:
+        """Gives the effective size of each domain in which the measure is defined, if known."""
+        return self._describe(dataset, metric).sizes
+
+    def weights(self, dataset: str, metric: Metric, column: Column = None) -> dict[str, float]:
+        """Gives each domain's share of a summary. One that has no share is left out."""
+        if isinstance(column, str):
+            return {column: 1}
+        sites = self._describe(dataset, metric)
+        if (column or self.summary) is Summary.OVERALL and sites.sizes:
+            shares = precision_weights(np.array(list(sites.sizes.values()))).tolist()
+            return {d: share for d, share in zip(sites.sizes, shares, strict=True) if share}
+        return dict.fromkeys(sites.constants, 1 / max(len(sites.constants), 1))
+
+    def is_defined(self, dataset: str, column: Column, metric: Metric) -> bool:
+        """Tells whether any run could give a score here. Pooled samples are taken to."""
+        constants = self._describe(dataset, metric).constants
+        if isinstance(column, str):
+            return column in constants
+        is_pooled = column is Summary.POOLED or isinstance(column, Subgroup)
+        return is_pooled or bool(constants) or not self.domains[dataset]
 
     def constant_answer(self, dataset: str, metric: Metric) -> int | None:
         """Finds the class that is the best constant answer over all domains together.
 
         A model does not know which domain a sample is from, so chance may not know it either.
         """
-        each = (self._constant_scores(dataset, d, metric) for d in self.defined(dataset, metric))
-        known = [scores for scores in each if scores is not None]
-        return int(np.mean(known, 0).argmax()) if known else None
+        constants = self._describe(dataset, metric).constants
+        known = [
+            weight * scores
+            for domain, weight in self.weights(dataset, metric).items()
+            if (scores := constants[domain]) is not None
+        ]
+        return int(np.sum(known, 0).argmax()) if known else None
 
-    def chance(self, dataset: str, domain: str | None, metric: Metric) -> float | None:
-        """Gives the score of the best constant answer. No domain means the average over them."""
-        answer, defined = self.constant_answer(dataset, metric), self.defined(dataset, metric)
-        if answer is None or (domain is not None and domain not in defined):
+    def chance(self, dataset: str, column: Column, metric: Metric) -> float | None:
+        """Gives the score of the best constant answer."""
+        if column is Summary.POOLED or isinstance(column, Subgroup):
+            return MEASURES[metric].chance_level
+        levels = self.chances(dataset, metric)
+        weights = self.weights(dataset, metric, column)
+        if not weights or not weights.keys() <= levels.keys():
             return None
-        levels = []
-        for name in defined if domain is None else [domain]:
-            if (scores := self._constant_scores(dataset, name, metric)) is None:
-                return None
-            levels.append(scores[answer])
-        return fmean(levels)
+        return math.fsum(weight * levels[domain] for domain, weight in weights.items())
 
-    def scores(self, dataset: str, method: str, domain: str | None, shown: Metric) -> TrialScores:
-        """Gives the held-out scores. No domain means the average where the measure is defined."""
-        if (key := (dataset, method, domain, shown)) not in self._scores:
-            defined = self.defined(dataset, shown)
-            domains = defined if domain is None else [domain]
+    def chances(self, dataset: str, metric: Metric) -> dict[str, float]:
+        """Gives that answer's score in each domain where it is known."""
+        answer, constants = (
+            self.constant_answer(dataset, metric),
+            self._describe(dataset, metric).constants,
+        )
+        return {
+            d: float(each[answer])
+            for d, each in constants.items()
+            if each is not None and answer is not None
+        }
+
+    def scores(self, dataset: str, method: str, column: Column, shown: Metric) -> TrialScores:
+        """Gives the held-out scores. A summary is over the domains where the measure is defined."""
+        if (key := (dataset, method, column, shown)) in self._scores:
+            return self._scores[key]
+        if column is Summary.POOLED or isinstance(column, Subgroup):
+            found = self._pooled(
+                dataset, method, column if isinstance(column, Subgroup) else (), shown
+            )
+        else:
             score_of: _ScoreOf = partial(self.score, metric=shown)
             if self.spans_trials(method):
                 score_of = partial(ensembles.as_a_trial, score=score_of)
-            found = self._of_picks(dataset, method, domains, shown, score_of)
-            if self.domains[dataset] and not set(domains) & set(defined):
+            weights = self.weights(dataset, shown, column)
+            found = self._of_picks(dataset, method, weights, shown, score_of)
+            if not self.is_defined(dataset, column, shown):
                 # No further run would define it, so nothing is missing.
                 found = TrialScores(found.by_trial, complete=True)
-            self._scores[key] = found
-        return self._scores[key]
+        self._scores[key] = found
+        return found
+
+    def _pooled(
+        self, dataset: str, method: str, among: Subgroup | tuple[()], shown: Metric
+    ) -> TrialScores:
+        tallies = self.pooled_tallies(dataset, method, shown, among)
+        values = {t: v for t, tally in tallies.items() if not math.isnan(v := tally.score(shown))}
+        if self.spans_trials(method) and values:  # There is one such ensemble, and so no spread.
+            values = {min(values): fmean(values.values())}
+        return TrialScores(values, self.scores(dataset, method, None, shown).complete)
 
     def validation(
         self, dataset: str, method: str, domain: str | None, shown: Metric
     ) -> TrialScores:
         """Gives the validation scores at the picked checkpoints, if every run has them."""
         # No run keeps its predictions on validation samples, which an ensemble would need.
-        if shown not in self.recorded or method in self.ensembles:
+        if shown not in self.recorded or method in self.ensembles or dataset not in self.specs:
             return TrialScores({}, self.scores(dataset, method, domain, shown).complete)
-        domains = self.domains[dataset] if domain is None else [domain]
+        domains = [domain] if domain else [own[0] for own in self.folds(dataset).values()]
+        weights = dict.fromkeys(domains, 1 / len(domains))
         return self._of_picks(
-            dataset, method, domains, shown, lambda p: self.validated(dataset, p.checkpoint, shown)
+            dataset, method, weights, shown, lambda p: self.validated(dataset, p.checkpoint, shown)
         )
 
     def validated(self, dataset: str, checkpoint: Checkpoint, metric: Metric) -> float | None:
@@ -286,7 +433,12 @@ class Results(Roster):
         )
 
     def _of_picks(
-        self, dataset: str, method: str, domains: list[str], shown: Metric, score_of: _ScoreOf
+        self,
+        dataset: str,
+        method: str,
+        domains: Mapping[str, float],
+        shown: Metric,
+        score_of: _ScoreOf,
     ) -> TrialScores:
         """Domains are averaged within a trial, and a trial that lacks one is left out."""
         picks = [self.picks(dataset, method, domain, shown) for domain in domains]
@@ -295,7 +447,7 @@ class Results(Roster):
             found = [score_of(by_trial[trial]) for by_trial in picks if trial in by_trial]
             known = [value for value in found if value is not None]
             if known and len(known) == len(domains):
-                values[trial] = fmean(known)
+                values[trial] = fmean(known, list(domains.values()))
         lacking = any(self.lacking(dataset, method, domain) for domain in domains)
         return TrialScores(values, len(values) == len(trials) and not lacking)
 
@@ -316,7 +468,7 @@ class Results(Roster):
         def standing(method: str) -> tuple[int, int, float]:
             means = [self.scores(d, method, None, self.main_metric).mean for d in datasets]
             known = [mean for mean in means if mean is not None]
-            return -len(known), dropped.count(method), -sum(known)
+            return -len(known), dropped.count(method), -MEASURES[self.main_metric].merit(sum(known))
 
         return sorted(names, key=standing)
 
@@ -324,5 +476,6 @@ class Results(Roster):
         """Finds the method with the best validation score, without seeing held-out scores."""
         metric = self.selector(self.main_metric).metric
         found = {m: self.validation(dataset, m, None, metric) for m in among or self.rows(dataset)}
-        standing = {m: (s.complete, s.mean) for m, s in found.items() if s.mean is not None}
+        merit = MEASURES[metric].merit
+        standing = {m: (s.complete, merit(s.mean)) for m, s in found.items() if s.mean is not None}
         return max(sorted(standing), key=standing.__getitem__, default=None)

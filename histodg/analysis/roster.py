@@ -83,9 +83,8 @@ class Roster:
         mode = "frozen" if spec.protocol.frozen else FINE_TUNED
         if self.modes.setdefault(spec.dataset, mode) != mode:
             self.modes[spec.dataset] = "partly frozen"
-        scored = (spec.roles.test or spec.roles.train) if spec.roles else spec.data.domains
-        known = self.domains.setdefault(spec.dataset, [])
-        known += [domain for domain in scored if domain not in known]
+        known = self.domains.get(spec.dataset, [])
+        self.domains[spec.dataset] = list(dict.fromkeys([*known, *spec.scored_domains]))
         self._rows[spec.dataset][row] = spec.method
         self._planned[spec.dataset].add((spec.trial, spec.draw))
         if run.uses_test_batches:
@@ -96,6 +95,15 @@ class Roster:
     def rows(self, dataset: str) -> dict[str, str]:
         """Each row's method, without the settings that are compared."""
         return self._rows[dataset]
+
+    def folds(self, dataset: str) -> dict[str, list[str]]:
+        """List, by a name, the domains that are held out together and scored by one network."""
+        spec, domains = self.specs[dataset], self.domains[dataset]
+        if spec.roles and spec.roles.test:
+            return {"the test domains": domains}
+        folds = dict(spec.dealing.folds) if spec.dealing and spec.tests_new_sites else {}
+        dealt = {domain for own in folds.values() for domain in own}
+        return folds | {domain: [domain] for domain in domains if domain not in dealt}
 
     def trials(self, dataset: str) -> list[int]:
         return sorted({trial for trial, _ in self._planned[dataset]})

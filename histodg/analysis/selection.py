@@ -1,12 +1,11 @@
 """The three ways to pick one draw and checkpoint for a held-out domain and trial."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from histodg.config import Metric, Selection
 from histodg.runs.record import Checkpoint, Part, RunRecord, Scores
-from histodg.targets import mean_defined
+from histodg.targets import MEASURES, mean_defined
 
 
 @dataclass(frozen=True)
@@ -50,7 +49,7 @@ def select(runs: Sequence[RunRecord], domain: str, selector: Selector) -> Pick |
     shown = [run for run in runs if not run.spec.serves_selection_only]
     shown.sort(key=lambda run: run.spec.draw, reverse=selector.ties_to_last_draw)
     candidates = [
-        (-math.inf if criterion is None else criterion, run, checkpoint)
+        (MEASURES[selector.metric].merit(criterion), run, checkpoint)
         for run in shown
         for checkpoint, criterion in _criteria(run, runs, domain, selector)
     ]

@@ -1,7 +1,8 @@
 """One checkpoint's predictions on one domain, reduced to what the statistics and figures need."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,9 +16,10 @@ from histodg.analysis.jackknife import (
     ratio,
 )
 from histodg.config import Metric
-from histodg.targets import Floats
+from histodg.targets import Classes, Floats, Target
 from histodg.targets.classes import CLASS_MEASURES
 from histodg.targets.classes import recalls as class_recalls
+from histodg.targets.grades import KAPPA
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -29,14 +31,14 @@ STAND_IN_GROUPS = 200
 """Patches of unknown group are dealt into this many, which is as good as one group each."""
 
 MEASURES = ("AUROC", "sensitivity", "specificity", "balanced accuracy", "calibration error")
-_JACKKNIFED = sorted(CLASS_MEASURES)
+_OF_CLASSES = {**CLASS_MEASURES, KAPPA.name: KAPPA}
+_JACKKNIFED = sorted(_OF_CLASSES)
 
 
 @dataclass(frozen=True)
-class Tally:
+class Tally(ABC):
     """A summary of predictions that grows only with the groups. What is undefined is NaN."""
 
-    positive: int | None
     patches: int
     """A checksum of which samples these are, with their labels, in whatever order."""
     ungrouped: int
@@ -46,7 +48,53 @@ class Tally:
     groups: NDArray[np.uint64]
     """A hash of each group's name."""
     class_sizes: Counts
-    """The number of samples, as groups × classes."""
+    """The number of samples, as groups × the target's strata."""
+
+    @abstractmethod
+    def score(self, metric: Metric) -> float: ...
+
+    @abstractmethod
+    def without_each(self, metric: Metric) -> Floats:
+        """Gives the score with each group left out."""
+
+    @abstractmethod
+    def constant_without_each(self, metric: Metric, answer: int) -> Floats:
+        """Gives a constant answer's score with each group left out. `answer` is its class."""
+
+    @property
+    def sizes(self) -> Counts:
+        """The number of samples in each group."""
+        return np.asarray(self.class_sizes.sum(1))
+
+    def variance(self, metric: Metric) -> float:
+        """Gives the jackknife's variance of the score, or NaN if a group cannot be left out."""
+        return float(self.without_each(metric).var() * (len(self.groups) - 1))
+
+
+@dataclass(frozen=True)
+class ValueTally(Tally):
+    """The tally of a target without classes. Each array has a row for each of its measures."""
+
+    names: tuple[str, ...]
+    scores: Floats
+    jackknife: Floats
+    constant_jackknife: Floats
+
+    def score(self, metric: Metric) -> float:
+        return float(self.scores[self.names.index(metric)])
+
+    def without_each(self, metric: Metric) -> Floats:
+        return np.asarray(self.jackknife[self.names.index(metric)])
+
+    def constant_without_each(self, metric: Metric, answer: int) -> Floats:
+        return np.asarray(self.constant_jackknife[self.names.index(metric)])
+
+
+@dataclass(frozen=True)
+class ClassTally(Tally):
+    """The tally of classes or of grades."""
+
+    positive: int | None
     jackknife: Floats
     """The score without each group, as measures × groups."""
     confusion: Counts
@@ -61,21 +109,13 @@ class Tally:
     def score(self, metric: Metric) -> float:
         if metric == "auroc":
             return self._reported(self.aurocs)
-        return float(CLASS_MEASURES[metric].of_confusion(self.confusion, self.positive))
+        return float(_OF_CLASSES[metric].of_confusion(self.confusion, self.positive))
 
     def without_each(self, metric: Metric) -> Floats:
-        """Gives the score with each group left out."""
         return np.asarray(self.jackknife[_JACKKNIFED.index(metric)])
 
     def constant_without_each(self, metric: Metric, answer: int) -> Floats:
-        """Gives the score of always answering one class, with each group left out."""
-        measure = CLASS_MEASURES[metric]
-        return constant_without_each(measure, self.class_sizes, answer, self.positive)
-
-    @property
-    def sizes(self) -> Counts:
-        """The number of samples in each group."""
-        return np.asarray(self.class_sizes.sum(1))
+        return constant_without_each(_OF_CLASSES[metric], self.class_sizes, answer, self.positive)
 
     @property
     def recalls(self) -> Floats:
@@ -107,27 +147,75 @@ class Tally:
         return float(known_mean(by_class) if self.positive is None else by_class[self.positive])
 
 
-def tally(table: "pd.DataFrame", positive: int | None, *, by_group: bool = False) -> Tally:
+def tally_of(table: "pd.DataFrame", target: Target, *, by_group: bool = False) -> Tally:
     """Sums up rows of a predictions file. With `by_group`, a patient counts as one sample."""
     # A report whose tallies are all cached need not load pandas.
-    from pandas.util import hash_array, hash_pandas_object
+    from pandas.util import hash_array
 
     from histodg.analysis import pooled_predictions
-    from histodg.runs.predictions import probabilities_of
 
-    hashes = hash_pandas_object(table[["domain", "key"]].astype(str), index=False).to_numpy()
-    checksum = np.bitwise_xor.reduce(hashes * (2 * table["label"].to_numpy(np.uint64) + 1))
+    hashes = _hashes([table[name].astype(str).to_numpy(object) for name in ("domain", "key")])
+    truth = target.truth(table)
+    checksum = np.bitwise_xor.reduce(_hashes([hashes, *truth.reshape(len(truth), -1).T]))
     if by_group:
-        table = pooled_predictions.by_group(table.assign(hash=hashes))
-        hashes = table["hash"].to_numpy()
-    labels, probabilities = table["label"].to_numpy(np.int64), probabilities_of(table)
+        table = pooled_predictions.by_group(table.assign(hash=hashes), target)
+        hashes, truth = table["hash"].to_numpy(), target.truth(table)
     names = table["group"].astype(str).to_numpy(object, copy=True)
-    unknown = names == ""
-    # No real group starts with a tab, and stand-ins of two domains must not count as one.
-    stand_ins = [f"\t{table['domain'].iloc[0]}/{number}" for number in range(STAND_IN_GROUPS)]
-    names[unknown] = np.array(stand_ins, object)[hashes[unknown] % STAND_IN_GROUPS]
-    groups, codes = np.unique(hash_array(names), return_inverse=True)
+    if (unknown := names == "").any():
+        # No real group starts with a tab, and stand-ins of two domains must not count as one.
+        stand_ins = [f"\t{table['domain'].iloc[0]}/{number}" for number in range(STAND_IN_GROUPS)]
+        names[unknown] = np.array(stand_ins, object)[hashes[unknown] % STAND_IN_GROUPS]
+    groups, codes = np.unique(hash_array(names, categorize=False), return_inverse=True)
 
+    sizes = np.zeros((len(groups), len(target.stratum_names)), np.int64)
+    np.add.at(sizes, (codes, target.strata(truth)), 1)
+    several = np.flatnonzero((sizes > 0).sum(1) > 1)
+    shared: dict[str, Any] = {
+        "patches": int(checksum >> 1),
+        "ungrouped": int(unknown.sum()),
+        "mixed": int(np.isin(several, codes[~unknown]).sum()),
+        "groups": groups,
+        "class_sizes": sizes,
+    }
+    predictions = target.predictions(table)
+    if isinstance(target, Classes):
+        return _class_tally(truth, predictions, codes, target.positive, shared)
+    measures = tuple(measure.name for measure in target.measures)
+    own, constant = (
+        np.array([target.without_each(name, truth, answers, codes) for name in measures])
+        for answers in (predictions, target.constant(len(truth)))
+    )
+    scores = np.array([target.measure(name, truth, predictions) for name in measures], float)
+    return ValueTally(
+        **shared, names=measures, scores=scores, jackknife=own, constant_jackknife=constant
+    )
+
+
+def _hashes(columns: list[NDArray[Any]]) -> NDArray[np.uint64]:
+    """Hashes each row of these columns."""
+    from pandas.util import hash_array
+
+    hashes = np.zeros(len(columns[0]), np.uint64)
+    for column in columns:
+        hashes = hash_array(hashes) ^ hash_array(np.ascontiguousarray(column), categorize=False)
+    return hashes
+
+
+def tally(table: "pd.DataFrame", positive: int | None) -> ClassTally:
+    """Sums up a classifier's rows, whatever its classes are called."""
+    found = tally_of(table, Classes(list(table.filter(regex=r"^p\d+$")), positive))
+    assert isinstance(found, ClassTally)
+    return found
+
+
+def _class_tally(
+    labels: Counts,
+    probabilities: NDArray[np.floating],
+    codes: Counts,
+    positive: int | None,
+    shared: dict[str, Any],
+) -> ClassTally:
+    groups = shared["groups"]
     classes, predicted = probabilities.shape[1], probabilities.argmax(1)
     cells = (codes * classes + labels) * classes + predicted
     counts = np.bincount(cells, minlength=len(groups) * classes**2).reshape(-1, classes, classes)
@@ -136,22 +224,17 @@ def tally(table: "pd.DataFrame", positive: int | None, *, by_group: bool = False
         *(auroc_without_each(*one, codes, len(groups)) for one in against_rest), strict=True
     )
     ranked = known_mean(np.array(without), 0) if positive is None else without[positive]
-    each = [CLASS_MEASURES[metric] for metric in _JACKKNIFED]
+    each = [_OF_CLASSES[metric] for metric in _JACKKNIFED]
     own = [
         ranked if one.name == "auroc" else counted_without_each(one, counts, positive)
         for one in each
     ]
-    several = (counts.sum(2) > 0).sum(1) > 1
     right = predicted == labels
     confidence = probabilities.max(1).astype(np.float64)
     bins = np.minimum((confidence * CALIBRATION_BINS).astype(int), CALIBRATION_BINS - 1)
-    return Tally(
+    return ClassTally(
+        **shared,
         positive=positive,
-        patches=int(checksum >> 1),
-        ungrouped=int(unknown.sum()),
-        mixed=int(np.isin(np.flatnonzero(several), codes[~unknown]).sum()),
-        groups=groups,
-        class_sizes=counts.sum(2),
         jackknife=np.array(own),
         confusion=counts.sum(0),
         aurocs=np.array(aurocs),

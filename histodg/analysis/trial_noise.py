@@ -4,7 +4,8 @@ A method's own few trials say little about that, so its variance is moved toward
 methods, as limma does for genes. The data decide how far: not at all if the methods' variances
 differ widely, and not for a method that is far noisier than the rest.
 
-Every table here is trials × domains, with a row of NaN for a trial that a method lacks.
+Every table here is trials × domains, with a row of NaN for a trial that a method lacks. Domains
+that one trained model was scored on come as one column.
 """
 
 import numpy as np
@@ -36,7 +37,7 @@ class TrialNoise:
         whole = _pool(scores)
         pooled = int(whole.sum())
         self.weights = np.zeros(methods)
-        """By method, the degrees of freedom that it borrows from the others."""
+        """The degrees of freedom that each method borrows from the others."""
         self.outliers = np.zeros(methods, bool)
         """The methods that are noisier than the rest by more than chance explains."""
         self._correlation, self._variance = 0.0, 0.0
@@ -85,7 +86,10 @@ class TrialNoise:
 
 
 def erratic(scores: Floats, noise: TrialNoise) -> NDArray[np.bool_]:
-    """Flags the methods whose trials lie very far apart, or much further than the others' do."""
+    """Flags the methods whose trials lie very far apart, or much further than the others' do.
+
+    `scores` are on a scale where 0.01 is one point.
+    """
     means = scores.mean(2)
     ranges = np.fmax.reduce(means, 1) - np.fmin.reduce(means, 1)
     # Among few methods, no variance is an outlier beyond doubt.

@@ -1,13 +1,16 @@
 """What one dataset's comparison decides: which method to train, if any."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
 from histodg.analysis.comparison import Comparison, Difference, compare
 from histodg.analysis.evidence import Evidence, read_evidence
+from histodg.analysis.forecast import Forecast, forecast_for
 from histodg.analysis.recipes import own_settings, plain_counterpart
 from histodg.analysis.results import Results
+from histodg.targets import MEASURES
 
 FITTED_TO_THE_NEW_SITE = ("ComBat", "T3A")
 """The parts of a method that no saved model holds."""
@@ -18,9 +21,10 @@ NEAR_TIE = 0.01
 
 @dataclass(frozen=True)
 class FairPick:
-    """The method that the other domains would choose for one domain, and its score there."""
+    """The method that the other domains would choose for one domain or fold, and its score there."""
 
     domain: str
+    weight: float
     method: str
     score: float
     top_score: float
@@ -49,6 +53,9 @@ class Verdict:
     fair_picks: list[FairPick]
     choice: str | None
     """The method to train. It is shown to beat chance."""
+    featured: str | None
+    """The choice, or else the method at the top. The forecast and a paper's page are of it."""
+    forecast: Forecast | None
 
 
 def judge(results: Results, dataset: str, baseline: str, own_baselines: dict[str, str]) -> Verdict:
@@ -74,6 +81,9 @@ def judge(results: Results, dataset: str, baseline: str, own_baselines: dict[str
     }
     collapsed = [method for method, found in comparison.collapses.items() if found.count]
     choice = choose(candidates, baseline, winners, [*comparison.erratic, *collapsed])
+    if results.settings.selection == "oracle":
+        choice = None
+    featured = None if comparison.limits.withheld else choice or next(iter(scores), None)
     return Verdict(
         dataset,
         baseline,
@@ -86,7 +96,9 @@ def judge(results: Results, dataset: str, baseline: str, own_baselines: dict[str
         winners,
         _untrained(results, dataset),
         fair_picks(results, dataset, list(scores)),
-        None if results.settings.selection == "oracle" else choice,
+        choice,
+        featured,
+        forecast_for(results, dataset, evidence, featured) if featured else None,
     )
 
 
@@ -101,7 +113,7 @@ def choose(
     A method that scores below the baseline is never chosen over it. An unsteady one is chosen only
     if no steady one is left.
     """
-    least = candidates.get(baseline, 0)
+    least = candidates.get(baseline, -math.inf)
     scores = {method: score for method, score in candidates.items() if score >= least}
     scores = {method: score for method, score in scores.items() if method not in unsteady} or scores
     best = max(scores, key=scores.__getitem__, default=None)
@@ -140,20 +152,30 @@ def _above_chance(comparison: Comparison) -> list[str]:
 
 
 def fair_picks(results: Results, dataset: str, methods: Sequence[str]) -> list[FairPick]:
-    """Chooses for each domain without its scores. `methods` are complete, and the best is first."""
+    """Chooses for each domain without its scores. `methods` are complete, and the best is first.
+
+    Sites that were dealt into a fold go together, since one network scored them.
+    """
     metric = results.main_metric
-    domains = results.defined(dataset, metric)
-    if len(methods) < 2 or len(domains) < 2:
+    weights, merit = results.weights(dataset, metric), MEASURES[metric].merit
+    folds = results.folds(dataset) if results.specs[dataset].dealing else {d: [d] for d in weights}
+    shares = {name: {d: weights[d] for d in own if d in weights} for name, own in folds.items()}
+    totals = {name: sum(own.values()) for name, own in shares.items() if own}
+    if len(methods) < 2 or len(totals) < 2:
         return []
-    scores = {
-        (method, domain): fmean(results.scores(dataset, method, domain, metric).by_trial.values())
-        for method in methods
-        for domain in domains
-    }
+
+    def score(method: str, fold: str) -> float:
+        each = (results.scores(dataset, method, d, metric).by_trial.values() for d in shares[fold])
+        return fmean(list(map(fmean, each)), list(shares[fold].values()))
+
+    scores = {(method, fold): score(method, fold) for method in methods for fold in totals}
     picks = []
-    for domain in domains:
+    for fold, total in totals.items():
         # By name, since the table's order would break ties by the score that must stay unseen.
-        elsewhere = {m: sum(scores[m, d] for d in domains if d != domain) for m in sorted(methods)}
+        elsewhere = {
+            method: merit(sum(totals[f] * scores[method, f] for f in totals if f != fold))
+            for method in sorted(methods)
+        }
         method = max(elsewhere, key=elsewhere.__getitem__)
-        picks.append(FairPick(domain, method, scores[method, domain], scores[methods[0], domain]))
+        picks.append(FairPick(fold, total, method, scores[method, fold], scores[methods[0], fold]))
     return picks

@@ -38,14 +38,14 @@ def _layout(index: Index) -> tuple[list[_Block], int]:
     info, patches = index.description.info, index.patches[["domain", "label", "group"]]
 
     def by_class(some: pd.DataFrame) -> dict[str, pd.DataFrame]:
-        return {name: some[some.label == n] for n, name in enumerate(info.classes[:MOST_CLASSES])}
+        return {name: some[some.label == n] for n, name in enumerate(info.strata[:MOST_CLASSES])}
 
     by_domain = {name: patches[patches.domain == name] for name in info.domains[:MOST_DOMAINS]}
-    if len(info.domains) * len(info.classes) <= MOST_ROWS:
+    if len(info.domains) * len(info.strata) <= MOST_ROWS:
         return [_Block(domain, by_class(some)) for domain, some in by_domain.items()], CELL
     return [
         _Block(_heading("domains", len(info.domains), MOST_DOMAINS), by_domain),
-        _Block(_heading("classes", len(info.classes), MOST_CLASSES), by_class(patches)),
+        _Block(_heading("classes", len(info.strata), MOST_CLASSES), by_class(patches)),
     ], SMALL_CELL
 
 

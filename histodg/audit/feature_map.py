@@ -31,7 +31,7 @@ def draw_feature_map(index: Index, summaries: Summaries) -> bytes:
         figure = Figure((13, 5.2 + 0.17 * max(len(info.domains) / 2, 2)), layout="constrained")
         by_site, by_class, sizes = figure.subplots(1, 3, width_ratios=[3, 3, 1.8])
         _scatter(by_site, points, sites[mapped], info.domains, "tab10", "By site")
-        _scatter(by_class, points, labels[mapped], info.classes, "Dark2", "By class")
+        _scatter(by_class, points, labels[mapped], info.strata, "Dark2", "By class")
         _sizes(sizes, summaries, sites, info.domains)
         shown = f"{len(slides):,} slides"
         if len(mapped) < len(slides):

@@ -10,6 +10,7 @@ from histodg._util.progress import counted
 from histodg.audit.duplicates import Copies
 from histodg.config import SplitSettings
 from histodg.errors import UserError
+from histodg.runs.fold import ALL_SITES
 from histodg.shards.index import Index
 from histodg.shards.splits import split_bags, split_domain
 from histodg.sources.checks import shared_groups
@@ -24,16 +25,19 @@ IMBALANCED = 3
 
 
 def findings(index: Index, duplicates: list[Copies], split: SplitSettings) -> list[str]:
-    classes, of_patches = index.description.info.classes, index.description.info.kind == "patches"
+    info = index.description.info
+    classes, of_patches = info.strata, info.kind == "patches"
     patches = index.patches[["domain", "label", "group", "origin"]]
     by_patch: set[str] = set()
-    found = [*_shared(patches), *_imbalanced(patches, classes)]
-    for domain, rows in patches.groupby("domain"):
+    # Sites that are dealt into folds are split together, and small ones are expected to be uneven.
+    parts_split = patches if info.design == "in turn" else patches.assign(domain=ALL_SITES)
+    found = [*_shared(patches), *(_imbalanced(parts_split, classes) if info.classes else ())]
+    for domain, rows in parts_split.groupby("domain"):
         if lacking := [name for n, name in enumerate(classes) if not (rows.label == n).any()]:
             found.append(
                 f"{domain} has no {', '.join(lacking)}, so its scores do not compare with others'."
             )
-        if of_patches:
+        if of_patches and info.classes:
             found += _confounded(domain, rows)
         labels, groups = rows.label.to_numpy(), rows.group.to_numpy(str)
         try:
@@ -47,7 +51,7 @@ def findings(index: Index, duplicates: list[Copies], split: SplitSettings) -> li
         if parts.warning:
             found.append(parts.warning)
         if split.by == "patch" or (groups == "").all():
-            by_patch.add(domain)
+            by_patch.update(patches.domain[rows.index])
         found += _too_small(domain, labels, parts.aside, classes, of_patches)
     return [*_duplicates(patches, duplicates, by_patch), *found]
 

@@ -116,13 +116,12 @@ def _overview(index: Index) -> str:
 
     def table(numbers: dict[tuple[str, int], int], total: bool) -> str:
         counts = {
-            domain: {name: numbers.get((domain, n), 0) for n, name in enumerate(info.classes)}
+            domain: {name: numbers.get((domain, n), 0) for n, name in enumerate(info.strata)}
             for domain in info.domains
         }
         return format_counts(counts, {d: groups.get(d, 0) for d in counts}, total, unit)
 
-    score = f"positive class {info.positive}" if info.positive else "macro F1"
-    text = f"{dataset_title(info)}: {info.form}, {score}\n"
+    text = f"{dataset_title(info)}: {info.form}, {info.target.description}\n"
     text += table(sizes, total=True)
     if groups:
         text += f"\n\n{unit.title()} with each class:\n{table(groups_of_class, total=False)}"

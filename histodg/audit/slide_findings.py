@@ -33,7 +33,7 @@ def size_table(index: Index, summaries: Summaries) -> str:
 
 
 def slide_findings(index: Index, summaries: Summaries) -> list[str]:
-    slides, classes = index.patches, index.description.info.classes
+    slides, classes = index.patches, index.description.info.strata
     return [
         *summaries.warnings,
         *_copies(slides, summaries.copies),

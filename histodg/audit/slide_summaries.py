@@ -18,7 +18,7 @@ from histodg.config import Settings
 from histodg.dataset import Tiling
 from histodg.embedding.slides import SlideBags
 from histodg.errors import UserError
-from histodg.planning.folds import plan_folds
+from histodg.planning.folds import final_fold
 from histodg.planning.resolved import ResolvedMethod
 from histodg.planning.specs import runs_of
 from histodg.shards.bags import BagReader
@@ -56,11 +56,12 @@ def summarize(workspace: Workspace, index: Index, settings: Settings) -> Summari
 def _of_embedded(workspace: Workspace, index: Index, settings: Settings) -> Summaries | None:
     """Summarize `train.backbone`'s bags if they are all here. Embedding them could take hours."""
     plain = settings.changed({"dataset": index.description.info.name})
-    domains = index.description.info.domains
     # The settings may be meant for another dataset, and the bags may be in the remote.
     with suppress(UserError):
         erm = ResolvedMethod.of("ERM", plain, workspace)
-        spec = next(runs_of(erm, index.description, plain, plan_folds(plain, domains)))
+        spec = next(
+            runs_of(erm, index.description, plain, [final_fold(plain, index.description.info)])
+        )
         bags = SlideBags(erm, plain, workspace, CPU).stored(spec)
         if bags and bags.rows[0].min() >= 0:
             backbone = shortened(plain.train.backbone)

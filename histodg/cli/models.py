@@ -187,6 +187,16 @@ def evaluate(
     out: Annotated[Path, Option(metavar="DIR", help="For the scores and the page.")] = Path(
         "evaluation"
     ),
+    by: Annotated[
+        Literal["sample", "group", "patient"],
+        Option(help="Score each patch or slide, or each patient once."),
+    ] = "sample",
+    subgroup: Annotated[
+        list[str] | None,
+        Option(
+            metavar="COLUMN", help="Also score each value of this column of the table. Repeatable."
+        ),
+    ] = None,
     mpp: Mpp = None,
     patch_mpp: PatchMpp = None,
     resize: Resize = False,
@@ -203,7 +213,18 @@ def evaluate(
     from histodg.workspace.template import workspace_if_any
 
     reading |= {"mpp": mpp, "patch_mpp": patch_mpp, "resize": resize}
-    print(commands.evaluate(workspace_if_any(), model, source, out=out, force=force, **reading))
+    print(
+        commands.evaluate(
+            workspace_if_any(),
+            model,
+            source,
+            out=out,
+            by=by,
+            subgroup=subgroup,
+            force=force,
+            **reading,
+        )
+    )
 
 
 @with_options(AddOptions, READING_OPTIONS)

@@ -34,8 +34,22 @@ def report(
         bool, typer.Option("--force", help="Let --out replace files that histodg did not write.")
     ] = False,
     metric: Annotated[
-        Literal["f1", "accuracy", "balanced_accuracy", "auroc"] | None,
-        typer.Option(help="What methods are judged by. Default: the latest sweep's."),
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="What methods are judged by: f1, accuracy, balanced_accuracy, auroc, kappa, "
+            "spearman, mae or c_index. Default: the latest sweep's.",
+        ),
+    ] = None,
+    summary: Annotated[
+        Literal["overall", "average"] | None,
+        typer.Option(help="Weigh sites by their precision, or alike. Default: report.summary."),
+    ] = None,
+    subgroup: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="COLUMN", help="Also score each value of this column of the table. Repeatable."
+        ),
     ] = None,
     compare: Annotated[
         list[str] | None,
@@ -58,9 +72,10 @@ def report(
         ),
     ] = None,
     select_by: Annotated[
-        Literal["f1", "accuracy", "balanced_accuracy", "auroc", "own"] | None,
+        str | None,
         typer.Option(
-            help="The measure that picks them, or each column's own. Default: report.select_by."
+            metavar="NAME",
+            help="The measure that picks them, or `own` for each column's. Default: report.select_by.",
         ),
     ] = None,
     part: Annotated[
@@ -98,7 +113,8 @@ def report(
     """Compare the methods that were run, and give a verdict.
 
     The verdict says whether anything beats chance, how much is lost on held-out domains, whether
-    any method beats plain training (ERM), which could be the best, and what to do next.
+    any method beats plain training (ERM), which could be the best, what to expect at a new site,
+    and what to do next.
 
     The table holds the runs of the latest sweep or experiment, judged by its measure, and all
     earlier runs with the same data and settings. Choose others with --dataset, --where or
@@ -110,6 +126,8 @@ def report(
 
     options = ReportOptions(
         metric=metric,
+        summary=summary,
+        subgroup=subgroup,
         select_by=select_by,
         selection=selection,
         part=part,

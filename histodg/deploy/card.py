@@ -14,7 +14,9 @@ from safetensors import SafetensorError, safe_open
 
 from histodg._util.progress import counted
 from histodg._util.stored import Stored
+from histodg._util.wording import listing
 from histodg.algorithms import ALGORITHMS
+from histodg.analysis.forecast import Forecast
 from histodg.config import Metric
 from histodg.dataset import encoder_name, same_scale
 from histodg.deploy.familiarity import Limit
@@ -23,7 +25,7 @@ from histodg.errors import UserError
 from histodg.planning.methods import Method
 from histodg.runs.record import RunSpec, Scores
 from histodg.sources import limits
-from histodg.targets import MEASURES, mean_defined
+from histodg.targets import MEASURES, Target, mean_defined
 
 
 class Calibration(BaseModel):
@@ -75,6 +77,8 @@ CARD_KEY = "histodg"
 SCALE_TOLERANCE = 0.02
 """Two scales that differ by less than this share are the same, as 0.499 and 0.5 µm/px are."""
 
+MOST_NAMED = 8
+
 Ensemble = Literal["draws", "trials"]
 
 
@@ -84,6 +88,12 @@ class Member(BaseModel):
     spec: RunSpec
     step: int
     validation: dict[str, Scores]
+    learnt: dict[str, Any] = {}
+    """What the target took from the training samples, such as a number's mean."""
+
+    @property
+    def target(self) -> Target:
+        return self.spec.data.target.knowing(self.learnt)
 
     @model_validator(mode="after")
     def _drop_folders_of_the_run(self) -> Self:
@@ -129,6 +139,9 @@ class HeldOut(BaseModel):
     trials: int
     scores: dict[str, dict[Metric, float | None]]
     """By domain, as means over the trials."""
+    overall: float | None = None
+    """The domains' scores in the main measure, weighted by their precision. None before format 4."""
+    forecast: Forecast | None = None
 
 
 class ModelCard(Member, Stored):
@@ -193,7 +206,9 @@ class ModelCard(Member, Stored):
 
     @property
     def members(self) -> list[Member]:
-        first = Member(spec=self.spec, step=self.step, validation=self.validation)
+        first = Member(
+            spec=self.spec, step=self.step, validation=self.validation, learnt=self.learnt
+        )
         return [first, *self.others]
 
     @property
@@ -269,19 +284,19 @@ class ModelCard(Member, Stored):
         )
 
     def summary(self) -> str:
-        """Returns what `fit` prints: what was chosen, and how it validated."""
+        """Returns what `fit` prints: what was chosen, how it validated, and the forecast."""
         value = self.mean_validation(self.metric)
         chosen = f"draw {self.spec.draw}, step {self.step}, validation"
         if self.ensemble:
             chosen = f"an ensemble of {len(self.members)} {self.ensemble}, with mean validation"
-        advice = "For a new domain, expect the report's held-out score instead."
+        advice = f"That is no estimate for a new site.\n{self._forecast()}"
         balanced = self.mean_validation("balanced_accuracy")
         if balanced is not None and round(balanced * len(self.spec.data.classes), 6) <= 1:
             advice += (
                 " Even in validation, its answers are no better than chance: try more train.steps, "
                 "a pretrained train.backbone or train.balance_classes=true."
             )
-        return f"{self.title}: {chosen} {MEASURES[self.metric].title} {_percent(value)}. {advice}"
+        return f"{self.title}: {chosen} {MEASURES[self.metric].title} {self._text(value)}. {advice}"
 
     def facts(self) -> list[tuple[str, str]]:
         """Returns a short model card for people, as headings and sentences."""
@@ -298,11 +313,15 @@ class ModelCard(Member, Stored):
             calibration = self.calibration.describe(data.positive)
         return [
             ("Method", f"{method}."),
-            ("Training data", f"{self._dataset}, from {', '.join(self.spec.training_domains)}."),
-            ("Classes", f"{classes}."),
+            (
+                "Training data",
+                f"{self._dataset}, from {listing(self.spec.training_domains, MOST_NAMED)}.",
+            ),
+            ("Classes", f"{classes}.") if classes else ("Target", f"{data.target_kind.title()}."),
             ("Input", self._input()),
             ("Held-out scores", self._held_out()),
-            ("Calibration", calibration),
+            ("Forecast", self._forecast()),
+            ("Calibration", calibration if classes else "None."),
             ("Use", self.notice),
         ]
 
@@ -324,12 +343,32 @@ class ModelCard(Member, Stored):
         if self.held_out is None:
             return "None: no run with these settings had held a domain out when it was fitted."
         by_domain = {name: scores[self.metric] for name, scores in self.held_out.scores.items()}
-        listed = ", ".join(f"{name} {_percent(value)}" for name, value in by_domain.items())
-        return (
-            f"Mean {MEASURES[self.metric].title} {_percent(mean_defined(by_domain.values()))} "
-            f"({listed}), of single uncalibrated networks that were trained the same way without "
-            f"that domain, over {counted(self.held_out.trials, 'trial')}."
+        listed = listing(
+            (f"{name} {self._text(v)}" for name, v in by_domain.items() if v is not None),
+            MOST_NAMED,
         )
+        summary, value = "Overall", self.held_out.overall
+        if value is None:
+            summary, value = "Mean", mean_defined(by_domain.values())
+        return (
+            f"{summary} {MEASURES[self.metric].title} {self._text(value)} "
+            f"({listed}), of single uncalibrated networks that were trained the same way without "
+            f"that {'domain' if self.spec.tests_new_sites else 'fold'}, over {counted(self.held_out.trials, 'trial')}."
+        )
+
+    def _forecast(self) -> str:
+        if self.held_out and self.held_out.forecast:
+            return self.held_out.forecast.sentences("this model")
+        if not self.spec.tests_new_sites:
+            return "There is no forecast for a new site, as the study tested none."
+        if self.held_out is None:
+            return "There is no forecast for a new site. Sweep with these settings, and fit again."
+        return (
+            "There is no forecast for a new site, which needs predictions on three held-out sites."
+        )
+
+    def _text(self, value: float | None) -> str:
+        return "undefined" if value is None else MEASURES[self.metric].unit.text(value)
 
 
 def read_card(path: Path | str) -> ModelCard:
@@ -373,7 +412,3 @@ def without_folders(value: Any) -> Any:
     if cached := _IN_HUB_CACHE.search(path):
         return f"{prefix}{cached[1]}/{cached[2]}"
     return prefix + re.split(r"[/\\]", path.rstrip("/\\"))[-1]
-
-
-def _percent(value: float | None) -> str:
-    return "undefined" if value is None else f"{100 * value:.1f}"

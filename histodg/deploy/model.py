@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
@@ -34,6 +34,7 @@ from histodg.models.pooling import POOLINGS
 from histodg.plugins import reload_plugins
 from histodg.sources.images import as_patch, encode_png
 from histodg.stain import STAINS, Normalizer
+from histodg.targets import Classes, Target
 from histodg.workspace import Workspace
 from histodg.workspace.cache import version_with_dvc
 from histodg.workspace.template import workspace_if_any
@@ -41,10 +42,10 @@ from histodg.workspace.template import workspace_if_any
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-    from histodg.deploy.export.command import Export, Target
+    from histodg.deploy.export.command import Export, ExportFormat
     from histodg.deploy.local.calibration import Calibrated
     from histodg.deploy.local.commands import Evaluation
-    from histodg.deploy.local.options import ReadingOptions
+    from histodg.deploy.local.options import ReadingOptions, Unit
 
 REFERENCE_KEY = "stain_reference_png"
 DETECTOR_PREFIX = "training-data.shape."
@@ -60,6 +61,7 @@ class Scored:
     """What a model makes of some samples, with a row for each."""
 
     logits: Floats
+    """For a number or survival, these are the predictions themselves."""
     distances: Distances | None
     """How far each lies from the training data. None if the model lacks that check."""
 
@@ -104,16 +106,29 @@ class Model:
         return self.card.spec.data.classes
 
     @property
+    def target(self) -> Target:
+        """What the model predicts. Its `prediction_columns` name the columns of `predict`."""
+        target = self.card.target
+        return (
+            replace(target, threshold=self.card.threshold)
+            if isinstance(target, Classes)
+            else target
+        )
+
+    def predictions(self, scored: Scored) -> Floats:
+        return scored.probabilities if self.classes else scored.logits
+
+    @property
     def uses_test_batches(self) -> bool:
         return self.classifier.members[0].uses_test_batches
 
     def predict(self, images: Iterable[Image], advance: Advance = lambda count: None) -> Floats:
-        """Returns a row of class probabilities for each 8-bit RGB image."""
-        return self.score(images, advance).probabilities
+        """Returns a row for each 8-bit RGB image: class probabilities, a value, or a risk first."""
+        return self.predictions(self.score(images, advance))
 
     def score(self, images: Iterable[Image], advance: Advance = lambda count: None) -> Scored:
         """Returns what `predict` does, with each image's distance from the training data."""
-        logits, distances = [np.zeros((0, len(self.classes)), np.float32)], [np.zeros(0, "f4")]
+        logits, distances = [self.target.constant(0)], [np.zeros(0, "f4")]
         for of_group, described in self.passes(images):
             logits.append(of_group)
             if self.card.limit:
@@ -173,13 +188,12 @@ class Model:
         return answers_at(self.card.threshold, probabilities, self.card.spec.data.positive_label)
 
     def columns(self, scored: Scored) -> dict[str, Any]:
-        """Returns a table's columns: `prediction`, each `p_CLASS`, and `distance` if known."""
-        probabilities = scored.probabilities
-        columns: dict[str, Any] = {
-            "prediction": [self.classes[answer] for answer in self.answers(probabilities)]
-        }
-        for number, name in enumerate(self.classes):
-            columns[f"p_{name}"] = probabilities[:, number]
+        """Returns a table's columns: the answer, what goes with it, and `distance` if known.
+
+        For classes those are `prediction` and each `p_CLASS`, and for a number `prediction`. For
+        survival they are `risk`, `risk_group` and each `survival_at_TIME`.
+        """
+        columns = self.target.answers(self.predictions(scored))
         if scored.distances is not None:
             columns["distance"] = scored.distances
         return columns
@@ -219,17 +233,22 @@ class Model:
         source: str | Path | DataFrame,
         *,
         out: str | Path | None = None,
+        by: Unit = "sample",
+        subgroup: str | Sequence[str] | None = None,
         force: bool = False,
         **options: Unpack[ReadingOptions],
     ) -> Evaluation:
         """Score labelled cases, read as `histodg add` reads them. `out` is a folder for the files.
 
+        `by="patient"` scores each patient once, and `subgroup` names columns to score apart.
         Overlap with the training data is checked if the model was fitted or loaded in a workspace
         that knows that data. Otherwise a warning says that it was not.
         """
         from histodg.deploy.local.commands import evaluate
 
-        return evaluate(self.workspace, self, source, out=out, force=force, **options)
+        return evaluate(
+            self.workspace, self, source, out=out, by=by, subgroup=subgroup, force=force, **options
+        )
 
     def calibrate(
         self,
@@ -251,7 +270,12 @@ class Model:
         )
 
     def export(
-        self, *, to: Target, out: str | Path, patch_mpp: float | None = None, force: bool = False
+        self,
+        *,
+        to: ExportFormat,
+        out: str | Path,
+        patch_mpp: float | None = None,
+        force: bool = False,
     ) -> Export:
         """Write the model as an ONNX file, or as a folder for WSInfer and QuPath."""
         from histodg.deploy.export.command import export
@@ -364,6 +388,15 @@ def _require_plugins(card: ModelCard, path: Path) -> None:
 def describe_bag(features: NDArray[np.floating]) -> Descriptions:
     """Describes a slide to the shift detector, by the mean of its features."""
     return {"features": torch.from_numpy(features.mean(0, np.float32, keepdims=True))}
+
+
+def answer_in_words(answer: Mapping[str, Any]) -> str:
+    """Says what one row of `Model.columns` means."""
+    if "risk" in answer:
+        return f"{answer['risk_group']} risk ({answer['risk']:+.2f})"
+    if isinstance(called := answer["prediction"], str):
+        return f"{called}, with probability {answer[f'p_{called}']:.2f}"
+    return f"{called:.4g}"
 
 
 def answers_at(

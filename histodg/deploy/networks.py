@@ -14,6 +14,7 @@ from histodg.models import Backbone, empty_backbone
 from histodg.models.adapter import Adapter
 from histodg.models.pooling import POOLINGS, Pooling
 from histodg.runs.record import RunSpec
+from histodg.targets import Classes
 
 FROZEN_PREFIX = "frozen."
 """It begins the names of a frozen backbone's weights, which an ensemble's members share."""
@@ -25,7 +26,10 @@ def member_prefix(number: int) -> str:
 
 
 class Classifier(nn.Module):
-    """Maps N × size × size × 3 bytes to logits, through the ensemble and the temperature."""
+    """Maps N × size × size × 3 bytes to logits, through the ensemble and the temperature.
+
+    Grades get the logarithms of their probabilities. A number and survival get their predictions.
+    """
 
     def __init__(
         self, card: ModelCard, weights: Mapping[str, Tensor], precision: torch.dtype = torch.float32
@@ -41,6 +45,7 @@ class Classifier(nn.Module):
         if card.takes_pixels and not is_frozen:
             for member in self.members:
                 member.precision = precision
+        self.targets = [member.target for member in card.members]
         self.temperature = card.calibration.temperature if card.calibration else 1.0
         left = dict(weights)
         try:
@@ -94,6 +99,11 @@ class Classifier(nn.Module):
         return parts
 
     def _joined(self, logits: Sequence[Tensor]) -> Tensor:
+        if not self.targets[0].has_class_logits:
+            each = [t.predict(own.float()) for t, own in zip(self.targets, logits, strict=True)]
+            if not isinstance(self.targets[0], Classes):
+                return torch.stack(each).mean(0)
+            logits = [probabilities.clamp_min(1e-30).log() for probabilities in each]
         joined = logits[0].float()
         if len(logits) > 1:  # the logarithm of their mean probability
             joined = torch.stack(list(logits)).float().log_softmax(2).logsumexp(0)
@@ -116,7 +126,7 @@ def _empty_member(card: ModelCard, spec: RunSpec, frozen: Backbone | None) -> Al
     return ALGORITHMS[card.method.rule](
         trained,
         features=trained.features,
-        classes=len(spec.data.classes),
-        domains=len(spec.training_domains),
+        classes=spec.data.target.width,
+        domains=spec.fold.slices,
         hparams=spec.hparams,
     )

@@ -133,7 +133,7 @@ def _draw(diagnosis: Diagnosis) -> Figure:
     features = StandardScaler().fit_transform(diagnosis.features[rows])
     embedding = TSNE(perplexity=min(30, len(rows) / 4), max_iter=500, random_state=0)
     points = embedding.fit_transform(features)
-    classes = np.array(diagnosis.info.classes)[sample["label"]]
+    classes = np.array(diagnosis.info.strata)[sample["label"]]
     panels = [
         ("Features (t-SNE), by domain", points, sample["domain"].to_numpy()),
         ("Features (t-SNE), by class", points, classes),

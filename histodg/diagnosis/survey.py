@@ -180,7 +180,7 @@ class _Survey:
                 f"{self._samples} of each of two classes."
             )
             return [], []
-        if rare := [name for label, name in enumerate(self.info.classes) if label not in classes]:
+        if rare := [name for label, name in enumerate(self.info.strata) if label not in classes]:
             self.warnings.append(
                 f"Too rare in some domain for all but prior shift: {listing(rare)}."
             )
@@ -234,7 +234,7 @@ class _Survey:
     def _by_domain(self) -> pd.DataFrame:
         every, sample = self.every, self.sample
         shares = pd.crosstab(every["domain"], every["label"], normalize="index")
-        shares.columns = [f"share of {self.info.classes[label]}" for label in shares.columns]
+        shares.columns = [f"share of {self.info.strata[label]}" for label in shares.columns]
         if self.info.kind != "patches":
             return shares
         if sample["domain"][self.compared].nunique() == len(shares):

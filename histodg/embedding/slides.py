@@ -293,7 +293,7 @@ class SlideEmbedder:
         except UserError as error:
             raise UserError(
                 f"The bags of {self.info.name} with {self.name} are not here. `dvc pull "
-                f"data/features` fetches them, if they were pushed; stats them needs the slides.\n"
+                f"data/features` fetches them, if they were pushed; making them needs the slides.\n"
                 f"{error}"
             ) from None
 

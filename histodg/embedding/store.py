@@ -22,7 +22,7 @@ from histodg._util.progress import say
 from histodg.config import Settings
 from histodg.dataset import Bag
 from histodg.errors import UserError, require_format
-from histodg.planning.folds import plan_folds
+from histodg.planning.folds import folds_of
 from histodg.planning.resolved import ResolvedMethod
 from histodg.runs.features import (
     FORMAT,
@@ -67,7 +67,8 @@ class SlideStore:
     """Holds the bags of one dataset's slides.
 
     A shard's folder is named by what decides its features, and its file by its labels. So adding
-    a slide embeds that slide, and correcting a label embeds nothing.
+    a slide embeds that slide, and correcting a label embeds nothing. A dataset whose labels are in
+    its index alone reads whichever shard the folder has, and stores none again.
     """
 
     workspace: Workspace
@@ -77,12 +78,16 @@ class SlideStore:
         # An augmenter that learns has seen the other slides.
         own = part if part.fitted_on else replace(part, fingerprint="")
         embedding = asdict(replace(own, dataset="", domain=""))
+        del embedding["shared"]
         cutting = self.slides.description.info.model_dump(mode="json", include={"size", "tiling"})
         sha256, mpp = (self.slides.patches.at[row, name] for name in ("sha256", "mpp"))
         return f"shards/{digest([FORMAT, embedding, cutting, sha256, float(mpp)])}"
 
     def find(self, part: FeaturePart, row: int) -> BagShard | None:
-        return self._whole(BagShard.record_name(self._name(part, row)))
+        if self.slides.description.info.shards_hold_labels:
+            return self._whole(BagShard.record_name(self._name(part, row)))
+        shard = next(self._with_any_labels(part, row), None)
+        return shard and shard.model_copy(update={"row": shard.row | self._labels_of(row)})
 
     def write(
         self,
@@ -95,14 +100,14 @@ class SlideStore:
         damaged: int,
     ) -> None:
         """Writes one slide's shard, and then the record that marks it as complete."""
-        name, classes = self._name(part, row), self.slides.description.info.classes
+        name = self._name(part, row)
         path = store_of(self.workspace) / name
         path.parent.mkdir(parents=True, exist_ok=True)
         for leftover in path.parent.glob(".*.partial/"):
             shutil.rmtree(leftover, ignore_errors=True)
         with TemporaryDirectory(".partial", ".", path.parent) as folder, atomic_file(path) as file:
             sample = BagSample(**self._labels_of(row), bag=bag)
-            shard = ShardFile(Path(folder), sample.domain, 0, classes)
+            shard = ShardFile(Path(folder), sample.domain, 0, self.slides.description.info)
             written = write_bag_shard(shard, [sample])
             shard.path.replace(file)
         if stats:
@@ -118,17 +123,14 @@ class SlideStore:
 
     def relabel(self, part: FeaturePart, row: int) -> bool:
         """Writes the shard from one with the same features, if there is one."""
-        pattern = f"{self.folder(part, row)}/[!.]*.json"
-        for folder in feature_folders(self.workspace):
-            for record in folder.glob(pattern):
-                if other := self._whole(record.relative_to(folder).as_posix()):
-                    try:
-                        bag = BagReader(self.as_index([other])).read(0)
-                    except UserError:
-                        continue
-                    notes = other.model_dump(include={"untrained", "damaged"})
-                    self.write(part, row, bag, self._stats(other), **notes)
-                    return True
+        for other in self._with_any_labels(part, row):
+            try:
+                bag = BagReader(self.as_index([other])).read(0)
+            except UserError:
+                continue
+            notes = other.model_dump(include={"untrained", "damaged"})
+            self.write(part, row, bag, self._stats(other), **notes)
+            return True
         return False
 
     def write_index(self, part: FeaturePart, rows: Iterable[int]) -> None:
@@ -157,12 +159,20 @@ class SlideStore:
         description = self.slides.description.model_copy(update={"shards": files})
         return Index(Location(pulled, pulled), description, table)
 
+    def _with_any_labels(self, part: FeaturePart, row: int) -> Iterator[BagShard]:
+        pattern = f"{self.folder(part, row)}/[!.]*.json"
+        for folder in feature_folders(self.workspace):
+            for record in sorted(folder.glob(pattern)):
+                if shard := self._whole(record.relative_to(folder).as_posix()):
+                    yield shard
+
     def _labels_of(self, row: int) -> dict[str, Any]:
         sample: dict[str, Any] = self.slides.patches.loc[row, SAMPLE_COLUMNS].to_dict()
         return sample | {"label": int(sample["label"])}
 
     def _name(self, part: FeaturePart, row: int) -> str:
-        labels = digest([self._labels_of(row), self.slides.description.info.classes])
+        info = self.slides.description.info
+        labels = digest([self._labels_of(row), info.classes if info.shards_hold_labels else None])
         return f"{self.folder(part, row)}/{labels}.tar"
 
     def _whole(self, record_name: str) -> BagShard | None:
@@ -216,5 +226,6 @@ def parts_of_other_runs(
     resolved: ResolvedMethod, settings: Settings, spec: RunSpec
 ) -> Iterator[FeaturePart]:
     """Yields the parts that are read by the method's runs that hold out other domains."""
-    for fold in plan_folds(settings, spec.data.domains) if spec.held_out else ():
+    cross_validates = settings.sweep.leave_one_domain_out
+    for fold in folds_of(spec.fold.roles, spec.dealing, cross_validates) if spec.held_out else ():
         yield from resolved.feature_parts(spec.model_copy(update={"held_out": fold.held_out}))

@@ -9,7 +9,7 @@ from histodg.dataset import Recipe
 from histodg.errors import UserError, unknown
 from histodg.hyperparameters import SHARED, Space
 from histodg.models import LORA_SPACE
-from histodg.planning.datasets import known_domains
+from histodg.planning.datasets import known_info
 from histodg.planning.folds import count_training_domains, plan_folds
 from histodg.planning.methods import Method
 from histodg.planning.parts import PARTS
@@ -45,8 +45,8 @@ def check_hyperparameters(settings: Settings, spaces: Iterable[Space]) -> None:
 
 
 def _known_training_domains(settings: Settings, workspace: Workspace) -> int | None:
-    domains = known_domains(settings, workspace)
-    return count_training_domains(plan_folds(settings, domains)) if domains else None
+    info = known_info(settings, workspace)
+    return count_training_domains(plan_folds(settings, info)) if info else None
 
 
 def _asked_for(settings: Settings, workspace: Workspace) -> list[ResolvedMethod]:

@@ -9,13 +9,13 @@ from histodg.dataset import Recipe
 from histodg.errors import UserError
 from histodg.hyperparameters import draw_values
 from histodg.planning.applicability import inapplicable_reasons, resolve_methods
-from histodg.planning.datasets import known_target, registered_source
-from histodg.planning.folds import roles_of
+from histodg.planning.datasets import known_info, known_target, registered_source
+from histodg.planning.folds import dealing_of, roles_of
 from histodg.planning.resolved import ResolvedMethod
 from histodg.planning.robust import describe_recipe
+from histodg.runs.fold import NO_ORACLE_IN_FOLDS
 from histodg.shards.normalization import Normalization
 from histodg.targets import Classes
-from histodg.targets.classes import CLASS_MEASURES
 from histodg.workspace import Workspace
 from histodg.workspace.catalog import require_dataset
 
@@ -42,6 +42,9 @@ def check_settings(settings: Settings, workspace: Workspace) -> None:
             "report.selection oracle would choose by the test domains, so it cannot go with "
             "domains.test. Set it to training-domain, and select on domains.validate."
         )
+    info = known_info(settings, workspace)
+    if settings.report.selection == "oracle" and info and dealing_of(settings, info):
+        raise UserError(NO_ORACLE_IN_FOLDS)
     check_selectable(settings, workspace)
     for variant in settings.shards.variants:
         if variant != (folder := Normalization.of(variant, settings.shards, workspace).variant):
@@ -113,10 +116,12 @@ def check_selectable(settings: Settings, workspace: Workspace) -> None:
     source = registered_source(settings, workspace)
     if source is None or not isinstance(target, Classes):
         return
-    measure = CLASS_MEASURES[settings.report.selection_metric]
+    measure = target.class_measure(settings.report.selection_metric)
     roles = roles_of(settings, source.info.domains)
     domains = roles.validation or roles.train
-    counts = ([source.counts[d].get(name, 0) for name in target.names] for d in domains)
+    counts = [[source.counts[d].get(name, 0) for name in target.names] for d in domains]
+    if dealing_of(settings, source.info):  # Such sites validate together.
+        counts = [list(map(sum, zip(*counts, strict=True)))]
     if all(measure.chance(sizes, target.positive) is None for sizes in counts):
         raise UserError(
             f"{measure.title} cannot select a checkpoint: it is undefined on {', '.join(domains)}, "

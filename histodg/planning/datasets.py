@@ -15,22 +15,18 @@ def registered_source(settings: Settings, workspace: Workspace) -> Source | None
     return Source.read(path) if path.is_file() else None
 
 
-def known_domains(settings: Settings, workspace: Workspace) -> list[str] | None:
-    """Return the dataset's domains, or None if it has not been added."""
-    return info.domains if (info := _known_info(settings, workspace)) else None
-
-
 def known_target(settings: Settings, workspace: Workspace) -> Target | None:
     """Return the dataset's target, or None if it has not been added."""
-    return info.target if (info := _known_info(settings, workspace)) else None
+    return info.target if (info := known_info(settings, workspace)) else None
 
 
 def kind_of(settings: Settings, workspace: Workspace) -> str:
     """Return the dataset's kind of sample: `patches`, `bags` or `slides`."""
-    return info.kind if (info := _known_info(settings, workspace)) else "patches"
+    return info.kind if (info := known_info(settings, workspace)) else "patches"
 
 
-def _known_info(settings: Settings, workspace: Workspace) -> DatasetInfo | None:
+def known_info(settings: Settings, workspace: Workspace) -> DatasetInfo | None:
+    """Return the dataset's description, or None if it has not been added."""
     if settings.dataset.removesuffix(SMALL_SUFFIX) == DEMO:
         return Simulator(settings.simulator).info
     if source := registered_source(settings, workspace):

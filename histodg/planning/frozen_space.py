@@ -1,8 +1,7 @@
 """How the rules' hyper-parameters change on stored features, and in short runs.
 
-The values for patches were chosen on the simulator alone, with
-`python -m benchmarks.frozen_defaults`, and those for bags on validation scores alone, with
-`python -m benchmarks.bags_defaults`.
+The values for patches were chosen on the simulator alone, and those for bags on validation scores
+alone. docs/figures.md says how.
 """
 
 from histodg.defaults import PAPER_STEPS

@@ -53,6 +53,8 @@ def settings_of_run(settings: Settings, spec: RunSpec, backbone: str) -> dict[st
         names.append("train.ssl_weights")
     if spec.data.variant != ORIGINAL:
         names.append("shards.reference")
+    if settings.domains.folds:
+        names.append("domains.folds")
     values = settings_by_name(settings)
     # Any method gains a `head_lr` once it is set.
     for parameter in dict.fromkeys([*spec.hparams, "head_lr"]):

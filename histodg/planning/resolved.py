@@ -16,7 +16,7 @@ from histodg.models import BackboneSource, resolve_backbone
 from histodg.models.blocks import transformer_layers
 from histodg.models.lora import LORA_SPACE
 from histodg.models.pooling import POOLINGS
-from histodg.planning.datasets import kind_of
+from histodg.planning.datasets import kind_of, known_target
 from histodg.planning.frozen_space import (
     BAG_CHECKPOINTS,
     bag_space,
@@ -30,6 +30,7 @@ from histodg.plugins import load_plugins, version_of
 from histodg.runs.features import FeaturePart
 from histodg.runs.record import (
     BACKBONE,
+    NEEDS_CLASSES,
     NEEDS_FEATURES,
     NEEDS_FINE_TUNING,
     NEEDS_PIXELS,
@@ -117,9 +118,16 @@ class ResolvedMethod:
     """Whether the user has set or searches `head_lr`."""
     kind: str = "patches"
     """The dataset's kind of sample."""
+    has_class_logits: bool = True
+    """Whether the dataset's target gives the head an output for each class."""
 
     @classmethod
     def of(cls, name: str, settings: Settings, workspace: Workspace) -> "ResolvedMethod":
+        resolved, target = cls._of(name, settings, workspace), known_target(settings, workspace)
+        return replace(resolved, has_class_logits=target is None or target.has_class_logits)
+
+    @classmethod
+    def _of(cls, name: str, settings: Settings, workspace: Workspace) -> "ResolvedMethod":
         load_plugins(workspace)
         method, train = Method.parse(name), settings.train
         own_head_rate = "head_lr" in {*settings.fixed_hparams, *settings.search}
@@ -163,6 +171,8 @@ class ResolvedMethod:
         rule = ALGORITHMS[self.method.rule]
         if reason := bag_obstacle(self.method, self.kind):
             return reason
+        if (rule.needs_classes or self.method.adaptation) and not self.has_class_logits:
+            return NEEDS_CLASSES
         if self.frozen_steps and rule.needs_pixels:
             return NEEDS_PIXELS
         if self.frozen_steps and (self.method.tuning or self.method.start):
@@ -209,10 +219,13 @@ class ResolvedMethod:
         """Return the files of stored features that a frozen run reads."""
         if (data := spec.data).kind == "bags":
             return []
-        stamp = data.fingerprint, data.variant, data.variant_version, self.backbone.version
-        precision, of_slides = spec.protocol.precision, data.kind == "slides"
+        fingerprint, of_slides = data.samples or data.fingerprint, data.kind == "slides"
+        stamp = fingerprint, data.variant, data.variant_version, self.backbone.version
+        # An index of bags holds their labels, and so belongs to one dataset.
+        shared = bool(data.samples) and not of_slides
+        how = {"of_slides": of_slides, "shared": shared}
         plain = [
-            FeaturePart(spec.dataset, *stamp, domain, precision=precision, of_slides=of_slides)
+            FeaturePart(spec.dataset, *stamp, domain, precision=spec.protocol.precision, **how)
             for domain in spec.used_domains
         ]
         name, versions = self.method.augmenter, {}

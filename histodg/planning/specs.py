@@ -36,7 +36,7 @@ result. A test on recorded results fails until then."""
 def plan_runs(settings: Settings, workspace: Workspace) -> list[RunSpec]:
     """Return the runs trial by trial, so that an unfinished sweep holds whole tables."""
     description = read_description(Location.of(workspace, settings.dataset))
-    folds = plan_folds(settings, description.info.domains)
+    folds = plan_folds(settings, description.info)
     runs = [
         spec
         for method in resolve_methods(settings, workspace, count_training_domains(folds))
@@ -95,6 +95,7 @@ def runs_of(
         variant_version=normalization.version if normalization else "",
         kind=info.kind,
         target_kind=info.target_kind,
+        samples=None if info.shards_hold_labels else description.samples_fingerprint,
         **info.model_dump(include={"domains", "classes", "positive", "synthetic", "from_tcga"}),
     )
     location = Location.of(resolved.workspace, info.name)
@@ -112,6 +113,7 @@ def runs_of(
                 method=resolved.method.name,
                 held_out=fold.held_out,
                 roles=None if fold.roles.train == info.domains else fold.roles,
+                dealing=fold.dealing,
                 draw=draw,
                 trial=trial,
                 hparams=hparams,
@@ -126,5 +128,5 @@ def final_runs_of(
     resolved: ResolvedMethod, description: Description, settings: Settings
 ) -> Iterator[RunSpec]:
     """Yield one method's runs that hold nothing out, for each trial and draw."""
-    fold = final_fold(settings, description.info.domains)
+    fold = final_fold(settings, description.info)
     return runs_of(resolved, description, settings, [fold])

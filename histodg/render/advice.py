@@ -4,6 +4,7 @@ from histodg._util.progress import counted
 from histodg.analysis.cost import seconds_a_trial
 from histodg.analysis.outlook import EVEN_ODDS, USUAL_TRIALS
 from histodg.analysis.results import Results
+from histodg.analysis.summaries import Scale
 from histodg.analysis.verdict import NEAR_TIE, Verdict, makes_a_model
 from histodg.render.table import time_text
 
@@ -46,11 +47,15 @@ def _reason(verdict: Verdict) -> str:
     if choice == top:
         return ""
     if choice == verdict.baseline and scores[top] - scores[choice] < NEAR_TIE:
-        return f", as no method leads it by {100 * NEAR_TIE:g} point"
+        return f", as no method leads it by {_near_tie(verdict.comparison.scale)}"
     collapses = verdict.comparison.collapses.get(top)
     if top in verdict.comparison.erratic or (collapses and collapses.count):
         return f", as the trials of {top} are unsteady"
     return ", which no method is shown to beat"
+
+
+def _near_tie(scale: Scale) -> str:
+    return f"{100 * NEAR_TIE:g} point" if scale.measure.higher_is_better else scale.amount(NEAR_TIE)
 
 
 def _to_settle(results: Results, verdict: Verdict) -> str | None:
@@ -117,7 +122,9 @@ def _to_try(results: Results, verdict: Verdict) -> str:
         encoder = "another encoder's features" if kind == "bags" else "a stronger train.backbone"
         ideas += [encoder, "another train.pooling", "more slides"]
     line = f"Try {', '.join(ideas[:-1])} or {ideas[-1]}, and check the labels."
-    auroc = results.scores(dataset, best, None, "auroc").mean
+    auroc = (
+        results.scores(dataset, best, None, "auroc").mean if "auroc" in results.measures else None
+    )
     if results.main_metric != "auroc" and auroc and auroc >= NOTABLE_AUROC:
         line += f" The AUROC of {best} is {100 * auroc:.1f}: --metric auroc tests that signal."
     return line

@@ -8,6 +8,8 @@ from histodg._util.progress import counted, plural
 from histodg._util.wording import listing
 from histodg.analysis.jackknife import known_mean
 from histodg.analysis.results import Results
+from histodg.analysis.summaries import HALF_WEIGHT, Summary
+from histodg.analysis.tallies import ClassTally
 from histodg.analysis.verdict import Verdict
 from histodg.render.entries import case
 from histodg.render.phrases import points_from
@@ -33,7 +35,7 @@ def _ranked_apart(verdict: Verdict) -> list[str]:
     apart, lead = verdict.comparison.apart, verdict.comparison.apart_lead
     if lead is None:
         return []
-    best, *others = apart
+    scale, (best, *others) = verdict.comparison.scale, apart
     rival = (
         f"{lead.baseline}, the best of the rest"
         if verdict.comparison.scores.keys() - {lead.baseline}
@@ -41,10 +43,10 @@ def _ranked_apart(verdict: Verdict) -> list[str]:
     )
     notes = [
         f"{TEST_BATCHES} Ranked apart, for using the new site's unlabelled data: {best} reaches "
-        f"{100 * apart[best]:.1f}, {points_from(lead.estimate, rival)}."
+        f"{scale.text(apart[best])}, {points_from(lead.estimate, scale, rival)}."
     ]
     if others:
-        ranked = listing((f"{method} {100 * apart[method]:.1f}" for method in others), 3)
+        ranked = listing((f"{method} {scale.text(apart[method])}" for method in others), 3)
         notes.append(f"Then come {ranked}.")
     return notes
 
@@ -53,7 +55,9 @@ def _recipes(results: Results, verdict: Verdict) -> list[str]:
     notes = []
     for row, found in list(verdict.recipes.items())[:1]:
         if found:
-            against = points_from(found.estimate, f"{found.baseline} on the same backbone")
+            against = points_from(
+                found.estimate, verdict.comparison.scale, f"{found.baseline} on the same backbone"
+            )
             notes.append(f"{OWN_SETTINGS} {row} brings its own settings, and scores {against}.")
         else:
             backbone = results.runs(verdict.dataset, row)[0].backbone
@@ -81,18 +85,26 @@ def _of_evidence(results: Results, verdict: Verdict) -> list[str]:
     if limits.single_group:
         reasons.append(f"one group in {listing(limits.single_group, 3)} is too few to resample")
     if limits.single_group_class:
-        reasons.append(f"one group holds a whole class in {listing(limits.single_group_class, 3)}")
+        what = (
+            "a whole class"
+            if results.specs[dataset].data.classes
+            else "all that the score rests on"
+        )
+        reasons.append(f"one group holds {what} in {listing(limits.single_group_class, 3)}")
     few = [f"{counted(number, 'group')} in {name}" for name, number in limits.few_groups.items()]
     if reasons:
         notes.append(f"Provisional, as the intervals leave out some noise: {'; '.join(reasons)}.")
     elif few:
         notes.append(f"There are only {listing(few, 3)}: too few to tell small differences.")
     if comparison.undefined_domains:
-        notes.append(
-            f"Left out, as {MEASURES[metric].title} is undefined there: "
-            f"{listing(comparison.undefined_domains, MOST_NAMED)}."
+        is_defined = set(comparison.undefined_domains) & set(results.defined(dataset, metric))
+        why = (
+            "they have one class" if is_defined else f"{MEASURES[metric].title} is undefined there"
         )
-    elif lone := [d for d in comparison.domains if _has_one_class(verdict, d)]:
+        notes.append(f"Left out, as {why}: {listing(comparison.undefined_domains, MOST_NAMED)}.")
+        if results.summary is Summary.OVERALL:
+            notes.append("The pooled score has them.")
+    elif lone := _of_one_class(verdict):
         notes.append(
             f"Only one class is in {listing(lone, MOST_NAMED)}, so a score there says nothing of "
             "the others. --metric auroc leaves such domains out."
@@ -100,8 +112,14 @@ def _of_evidence(results: Results, verdict: Verdict) -> list[str]:
     return notes
 
 
-def _has_one_class(verdict: Verdict, domain: str) -> bool:
-    return any(np.count_nonzero(t.confusion.sum(1)) == 1 for t in verdict.evidence.on(domain))
+def _of_one_class(verdict: Verdict) -> list[str]:
+    return [
+        domain
+        for domain, tallies in verdict.evidence.by_domain().items()
+        if any(
+            isinstance(t, ClassTally) and np.count_nonzero(t.confusion.sum(1)) == 1 for t in tallies
+        )
+    ]
 
 
 def _of_methods(results: Results, verdict: Verdict) -> list[str]:
@@ -111,8 +129,9 @@ def _of_methods(results: Results, verdict: Verdict) -> list[str]:
         for method, found in comparison.collapses.items()
         if found.count
     }
+    text = comparison.scale.measure.unit.text
     erratic = [
-        f"{method} ({100 * low:.1f} to {100 * high:.1f})"
+        f"{method} ({text(low)} to {text(high)})"
         for method, (low, high) in comparison.erratic.items()
         if method not in collapsed
     ]
@@ -131,18 +150,22 @@ def _of_methods(results: Results, verdict: Verdict) -> list[str]:
 def _blind_spots(results: Results, verdict: Verdict) -> list[str]:
     """Names a class or a domain that the chosen method misses, which its mean score can hide."""
     dataset, choice, notes = verdict.dataset, verdict.choice, []
-    if choice is None:
+    one, spec = case(results, dataset), results.specs[dataset]
+    domains, classes = results.domains[dataset], spec.data.classes
+    if choice is None or not classes:
         return []
-    one = case(results, dataset)
-    domains, classes = results.domains[dataset], results.specs[dataset].data.classes
-    profiles = [p for domain in domains if (p := verdict.evidence.profile(choice, domain))]
-    if len(profiles) == len(domains):
+    # Dealt sites may be tiny, so their samples count together.
+    groups = [domains] if spec.dealing else [[domain] for domain in domains]
+    profiles = [p for group in groups if (p := verdict.evidence.profile(choice, *group))]
+    if len(profiles) == len(groups):
         recalls = known_mean(np.array([profile.recalls for profile in profiles]), 0)
         if recalls[worst := np.nanargmin(recalls)] < 0.5:
             share, name = f"{recalls[worst]:.0%}", classes[worst]
             notes.append(f"{choice} finds only {share} of the {name} {plural(one)}.")
     metric = results.main_metric
-    if blind := [d for d in domains if results.one_class_trials(dataset, choice, d, metric)]:
+    sizes = results.sizes(dataset, metric)
+    large = [d for d in domains if not spec.dealing or sizes.get(d, 0) >= HALF_WEIGHT]
+    if blind := [d for d in large if results.one_class_trials(dataset, choice, d, metric)]:
         notes.append(
             f"In at least one trial, {choice} gave every {one} of {listing(blind, 3)} one class."
         )
@@ -160,11 +183,13 @@ def _selection_bias(results: Results, verdict: Verdict) -> list[str]:
         return [
             f"{verdict.choice} is picked on the test domains, which flatters its score there. To "
             f"keep them an independent test, train {unseen}: validation alone picks it, and it "
-            f"scores {100 * scores[unseen]:.1f}."
+            f"scores {verdict.comparison.scale.text(scores[unseen])}."
         ]
     if not verdict.above_chance or all(pick.method == top for pick in picks):
         return []
+    fair = fmean([pick.score for pick in picks], [pick.weight for pick in picks])
+    each = "fold" if results.specs[dataset].dealing else "domain"
     return [
-        f"{top} is flattered by being picked on its own score: picking for each domain on the "
-        f"others gives {100 * fmean(pick.score for pick in picks):.1f}."
+        f"{top} is flattered by being picked on its own score: picking for each {each} on the "
+        f"others gives {MEASURES[results.main_metric].unit.text(fair)}."
     ]

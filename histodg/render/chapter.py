@@ -10,10 +10,9 @@ from histodg.render import details
 from histodg.render.document import Command, Drawing, Items, Paragraph, Section, present
 from histodg.render.entries import dataset_label
 from histodg.render.paper import paper_table
-from histodg.render.scores import domain_table
+from histodg.render.scores import domain_table, site_table, subgroup_table
 from histodg.render.table import Table
 from histodg.render.verdict import Wording
-from histodg.targets import MEASURES
 
 
 @dataclass(frozen=True)
@@ -67,6 +66,9 @@ class Chapter:
     def main_tables(self, *, statistics: bool) -> list[Table]:
         results, verdict = self.results, self.verdict
         tables = [*self.scores.values(), paper_table(results, self.dataset)]
+        if statistics:
+            tables.append(site_table(results, self.dataset, verdict.baseline))
+        tables.append(subgroup_table(results, self.dataset))
         if statistics or results.compared or results.ensembles:
             tables += [self.differences, self.by_setting]
         if statistics:
@@ -78,7 +80,7 @@ class Chapter:
     def tables(self) -> list[Table]:
         """The main tables, and the scores by domain in every other measure that the runs have."""
         results = self.results
-        others = results.recorded if results.imported else MEASURES
+        others = results.recorded if results.imported else results.measures
         return self.main_tables(statistics=True) + [
             domain_table(results, self.dataset, m) for m in others if m not in results.metrics
         ]

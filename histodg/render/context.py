@@ -14,7 +14,8 @@ from histodg.analysis.roster import RUN_NAME
 from histodg.migrations.runs import without_slide_name
 from histodg.render.entries import case, dataset_label, is_settled
 from histodg.render.table import OWN_SETTINGS, Table, words
-from histodg.runs.record import Protocol, Roles, RunRecord
+from histodg.runs.fold import Dealing
+from histodg.runs.record import DataStamp, Protocol, Roles, RunRecord
 from histodg.targets import MEASURES
 
 
@@ -38,7 +39,12 @@ def protocol_lines(results: Results) -> list[str]:
             f"{counted(len(results.draws(dataset)), 'draw')}, "
             f"{counted(len(results.trials(dataset)), 'trial')}, "
             f"split by {listing(spec.protocol.split_by for spec in specs)}"
-            f"{_classes(results, specs[0].data.positive)}."
+            f"{_target(results, specs[0].data)}."
+            + (
+                f" {_dealing(specs[0].dealing)}"
+                if specs[0].dealing and specs[0].dealing.folds
+                else ""
+            )
             + (f" Domains: {_roles(specs[0].roles)}." if specs[0].roles else "")
         )
         for row in sorted(results.rows(dataset).keys() - results.ensembles.keys()):
@@ -48,6 +54,7 @@ def protocol_lines(results: Results) -> list[str]:
     metrics = {results.selector(metric).metric for metric in results.metrics}
     by = "each column's own metric" if len(metrics) > 1 else MEASURES[metrics.pop()].title
     whole = results.selector(results.main_metric).reported_part == "all"
+    whole = whole or all(spec.dealing for spec in results.specs.values())
     part = "the whole held-out domain" if whole else "the held-out domain less its validation part"
     if results.by_group:
         part += ", with the mean probability of each group's samples"
@@ -65,18 +72,28 @@ def _network(runs: list[RunRecord]) -> list[str]:
     return parts
 
 
-def _classes(results: Results, positive: str | None) -> str:
+def _dealing(dealing: Dealing) -> str:
+    folds = f"{len(dealing.folds)} {'given ' if dealing.given else ''}folds"
+    if dealing.straddles:
+        return f"Patients are held out in {folds}, which do not measure a new site."
+    return f"{sum(map(len, dealing.folds.values()))} sites are held out whole, in {folds}."
+
+
+def _target(results: Results, data: DataStamp) -> str:
     if results.imported:
         return ""
+    if data.target_kind != "classes":
+        return f"; {data.target.description}"
+    positive = data.positive
     if results.main_metric == "f1":
         return f"; F1 of {positive}" if positive else "; macro F1"
     return f"; the positive class is {positive}" if positive else "; no class is the positive one"
 
 
 def _roles(roles: Roles) -> str:
-    first = "trained on" if roles.test else "held out in turn"
+    first = "trained on" if roles.test else "held out"
     uses = (first, roles.train), ("selected on", roles.validation), ("tested on", roles.test)
-    return "; ".join(f"{use} {listing(domains)}" for use, domains in uses if domains)
+    return "; ".join(f"{use} {listing(domains, 12)}" for use, domains in uses if domains)
 
 
 def version_table(results: Results) -> Table:
@@ -100,7 +117,9 @@ def version_table(results: Results) -> Table:
             if spec.roles:
                 found["domains"] = _roles(spec.roles)
             found["data fingerprint"] = spec.data.fingerprint
-            found["classes"] = listing(spec.data.classes)
+            found["classes" if spec.data.classes else "target"] = (
+                listing(spec.data.classes) or spec.data.target_kind
+            )
             if spec.data.variant_version:
                 found[f"{spec.data.variant} shards"] = spec.data.variant_version
             found["training code"] = spec.code.training
@@ -180,7 +199,9 @@ def _lone_members(results: Results) -> list[str]:
 
 def _several_labels(results: Results, most: int | None) -> list[str]:
     found = []
-    for dataset in results.specs if results.by_group else ():
+    for dataset in (
+        name for name, spec in results.specs.items() if results.by_group and spec.data.classes
+    ):
         method, one, counts = results.methods(dataset)[0], case(results, dataset), {}
         for domain in results.domains[dataset]:
             picks = results.picks(dataset, method, domain, results.main_metric).values()

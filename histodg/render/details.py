@@ -12,15 +12,16 @@ from histodg.analysis.cost import costs
 from histodg.analysis.encoders import Encoders, Entrant
 from histodg.analysis.intervals import LEVEL
 from histodg.analysis.results import Results
-from histodg.analysis.tallies import CALIBRATION_BINS, Tally
+from histodg.analysis.tallies import CALIBRATION_BINS, ClassTally
+from histodg.analysis.summaries import Scale
 from histodg.analysis.tallies import MEASURES as OTHER_MEASURES
 from histodg.analysis.verdict import Verdict
 from histodg.render.entries import (
-    AVERAGE,
     CHANCE,
     chance_entry,
     dataset_label,
     footnotes,
+    has_many_domains,
     is_settled,
     measure_title,
     method_entry,
@@ -31,8 +32,8 @@ from histodg.render.table import (
     NOTHING,
     Table,
     TableEntry,
+    number,
     percent,
-    points,
     shaded,
     time_text,
     words,
@@ -42,10 +43,24 @@ from histodg.targets import MEASURES, mean_defined
 BLANK = TableEntry("")
 
 
-def interval_entry(centre: float, interval: tuple[float, float] | None) -> TableEntry:
+def lead_entry(lead: float | None, scale: Scale, complete: bool = True) -> TableEntry:
+    """Shows a difference of merits in the measure's unit. It is positive if it is better."""
+    value = None if lead is None else lead * scale.span
+    return number(value, scale.measure.unit, signed=True, complete=complete)
+
+
+def interval_entry(centre: float, interval: tuple[float, float] | None, scale: Scale) -> TableEntry:
     if interval is None:
         return TableEntry(NOTHING)
-    return TableEntry(f"{points(interval[0])} to {points(interval[1])}", centre, interval=interval)
+    low, high = interval
+    text, span = f"{scale.signed(low)} to {scale.signed(high)}", scale.span
+    return TableEntry(text, centre * span, interval=(low * span, high * span))
+
+
+def _lead_title(scale: Scale, name: str, other: str) -> str:
+    if scale.measure.higher_is_better:
+        return f"difference from {other} in points of {name}"
+    return f"how much lower the {name} is than that of {other}"
 
 
 def _interval_note(comparison: Comparison, comparisons: int) -> str:
@@ -69,16 +84,17 @@ def difference_table(results: Results, dataset: str, comparison: Comparison) -> 
     if not comparison.differences:
         return None
     metric, baseline, rows = results.main_metric, comparison.baseline, []
+    scale, domains = comparison.scale, [] if has_many_domains(results, dataset) else comparison.domains
     for method, difference in comparison.differences.items():
         found, dropped = difference.estimate, difference.screened_out
         rows.append(
             [
                 method_entry(results, method, dataset),
-                percent(found.mean, signed=True, complete=difference.complete or dropped),
+                lead_entry(found.mean, scale, difference.complete or dropped),
                 # It was dropped for scoring low, so an interval would seem to show it worse.
-                interval_entry(found.mean, None if dropped else found.on_these_domains),
-                interval_entry(found.mean, None if dropped else found.over_domains),
-                *(percent(value, signed=True) for value in found.by_domain),
+                interval_entry(found.mean, None if dropped else found.on_these_domains, scale),
+                interval_entry(found.mean, None if dropped else found.over_domains, scale),
+                *(lead_entry(value, scale) for value in found.by_domain[: len(domains)]),
             ]
         )
 
@@ -86,32 +102,35 @@ def difference_table(results: Results, dataset: str, comparison: Comparison) -> 
         level = results.chance(dataset, domain, metric)
         # No setting changes a constant answer.
         own = results.scores(dataset, baseline, domain, metric).mean if baseline else level
-        return percent(None if level is None or own is None else level - own, signed=True)
+        return lead_entry(None if level is None or own is None else scale.merit(level - own), scale)
 
-    count = comparison.entrants - 1 if baseline else len(rows)
+    count =
+comparison.entrants - 1 if baseline else len(rows)
     notes = [_interval_note(comparison, count)]
     usual = listing((str(found.baseline) for found in comparison.differences.values()), 3)
     return Table(
         f"{slug(dataset)}-{'differences' if baseline else 'settings'}",
-        f"{dataset_label(results, dataset)}: difference from "
-        f"{baseline or f'the same method ({usual})'} "
-        f"in points of {measure_title(results, dataset)}",
-        ["algorithm", "difference", "on these domains", "over domains", *comparison.domains],
+        f"{dataset_label(results, dataset)}: "
+        + _lead_title(scale, measure_title(results, dataset), baseline or f"the same method ({usual})"),
+        ["algorithm", "difference", "on these domains", "over domains", *domains],
         rows,
         notes + footnotes(rows),
-        [words(CHANCE), chance(None), BLANK, BLANK, *map(chance, comparison.domains)],
+        [words(CHANCE), chance(None), BLANK, BLANK, *map(chance, domains)],
     )
 
 
 def _mean_of_tallies(
-    results: Results, verdict: Verdict, method: str, value: Callable[[Tally], float]
+    results: Results, verdict: Verdict, method: str, value: Callable[[ClassTally], float]
 ) -> TableEntry:
     """Averages a value over the domains where it is defined, if no predictions are absent."""
     dataset = verdict.dataset
     own = results.scores(dataset, method, None, results.main_metric)
+    each = [verdict.evidence.of_classes(method, domain) for domain in results.domains[dataset]]
+    if results.specs[dataset].dealing:  # Such sites may be tiny, so their samples count together.
+        pooled = results.pooled_tallies(dataset, method, results.main_metric).items()
+        each = [{trial: tally for trial, tally in pooled if isinstance(tally, ClassTally)}]
     means = []
-    for domain in results.domains[dataset]:
-        tallies = verdict.evidence.tallies[method, domain]
+    for tallies in each:
         if not own.by_trial.keys() <= tallies.keys():
             return percent(None)
         values = (value(tallies[trial]) for trial in own.by_trial)
@@ -119,8 +138,11 @@ def _mean_of_tallies(
     return percent(mean_defined(means), complete=is_settled(results, dataset, method, own))
 
 
-def measure_table(results: Results, verdict: Verdict) -> Table:
+def measure_table(results: Results, verdict: Verdict) -> Table | None:
     dataset, evidence, metric = verdict.dataset, verdict.evidence, results.main_metric
+    # Validation pools dealt sites, and the worst of them is a tiny one.
+    if results.specs[dataset].dealing or not results.specs[dataset].data.classes:
+        return None
     name, domains = MEASURES[metric].title, verdict.comparison.domains
     others = [n for n in OTHER_MEASURES if n != name] if any(evidence.tallies.values()) else []
 
@@ -156,13 +178,13 @@ def measure_table(results: Results, verdict: Verdict) -> Table:
     one_sided = [
         domain
         for (_, domain), by_trial in evidence.tallies.items()
-        if any(not tally.confusion.sum(1).all() for tally in by_trial.values())
+        if any(not tally.class_sizes.sum(0).all() for tally in by_trial.values())
     ]
     if one_sided:
         notes.append(f"Measures that need a class leave out {listing(one_sided)}, which lacks it.")
     if others and evidence.absent:
         notes.append(f"A measure is {NOTHING} where some of a method's predictions are absent.")
-    chances = {m.title: chance_entry(results, dataset, None, m.name) for m in MEASURES.values()}
+    chances = {MEASURES[m].title: chance_entry(results, dataset, None, m) for m in results.measures}
     return Table(
         f"{slug(dataset)}-measures",
         f"{dataset_label(results, dataset)}: other measures on the held-out domains, in %",
@@ -174,10 +196,11 @@ def measure_table(results: Results, verdict: Verdict) -> Table:
 
 
 def recall_table(results: Results, verdict: Verdict) -> Table | None:
-    if not any(verdict.evidence.tallies.values()):
-        return None
     dataset = verdict.dataset
     classes = results.specs[dataset].data.classes
+    if not classes or not any(verdict.evidence.tallies.values()):
+        return None
+    over = "pooled" if results.specs[dataset].dealing else "averaged"
 
     def recall(method: str, label: int) -> TableEntry:
         return _mean_of_tallies(results, verdict, method, lambda t: float(t.recalls[label]))
@@ -189,7 +212,7 @@ def recall_table(results: Results, verdict: Verdict) -> Table | None:
     notes = ["Chance is here a guess among the classes, as a constant answer recalls only one."]
     return Table(
         f"{slug(dataset)}-recall",
-        f"{dataset_label(results, dataset)}: recall of each class in %, averaged over domains",
+        f"{dataset_label(results, dataset)}: recall of each class in %, {over} over domains",
         ["algorithm", *classes],
         shaded(rows),
         notes + footnotes(rows),
@@ -201,16 +224,16 @@ def winner_table(results: Results, verdict: Verdict) -> Table | None:
     if not (picks := verdict.fair_picks):
         return None
     dataset, metric = verdict.dataset, results.main_metric
+    name, unit, weights = MEASURES[metric].title, MEASURES[metric].unit, [p.weight for p in picks]
     rows = [
-        [words(p.domain), method_entry(results, p.method), percent(p.score), percent(p.top_score)]
+        [words(p.domain), method_entry(results, p.method), number(p.score, unit), number(p.top_score, unit)]
         for p in picks
     ]
-    means = fmean(pick.score for pick in picks), fmean(pick.top_score for pick in picks)
-    rows.append([words(AVERAGE), words(""), *map(percent, means)])
-    name = MEASURES[metric].title
+    means = fmean([p.score for p in picks], weights), fmean([p.top_score for p in picks], weights)
+    rows.append([words(results.summary.value), words(""), *(number(mean, unit) for mean in means)])
     return Table(
         f"{slug(dataset)}-winner",
-        f"{dataset_label(results, dataset)}: picking the winner without its own score, in %",
+        f"{dataset_label(results, dataset)}: picking the winner without its own score, in {unit.name}",
         ["domain", "best on the others", f"its {name}", f"{name} of the table's best"],
         rows,
         ["The table's best was picked by the scores that it shows, which flatters it."],
@@ -261,7 +284,7 @@ def cost_table(results: Results, dataset: str) -> Table | None:
         f"{slug(dataset)}-cost",
         f"{dataset_label(results, dataset)}: score against training cost",
         header,
-        shaded(rows, lower_is_better=(2, 3, 4)),
+        shaded(rows, lower_is_better=range(2 if MEASURES[metric].higher_is_better else 1, 5)),
         [note, *footnotes(rows)],
         [words(CHANCE), chance_entry(results, dataset, None, metric), *[BLANK] * (len(header) - 2)],
     )
@@ -274,11 +297,11 @@ def encoder_title(found: Encoders) -> str:
 def encoder_lines(results: Results, found: Encoders) -> list[str]:
     best, *others = (each for each in found.entrants if each.method == found.entrants[0].method)
     name = measure_title(results, found.datasets[0])
-    lines = [f"With {best.method}, {best.encoder} leads in {name}, at {100 * best.score:.1f}."]
+    lines = [f"With {best.method}, {best.encoder} leads in {name}, at {found.scale.text(best.score)}."]
     behind = "Seemingly behind" if found.provisional else "Behind"
     for opening, is_behind in ((behind, True), ("Not shown to be behind", False)):
         named = [
-            briefly(each.encoder, each.difference)
+            briefly(each.encoder, each.difference, found.scale)
             for each in others
             if each.difference and (each.difference.sign < 0) == is_behind
         ]
@@ -290,18 +313,22 @@ def encoder_lines(results: Results, found: Encoders) -> list[str]:
 
 
 def encoder_table(results: Results, found: Encoders) -> Table:
-    def difference(entrant: Entrant) -> list[TableEntry]:
+    scale, domains = found.scale, [] if has_many_domains(results, found.datasets[0]) else found.domains
+
+    def entries(entrant: Entrant) -> list[TableEntry]:
+        own = number(scale.score(entrant.score), scale.measure.unit)
         if (estimate := entrant.difference) is None:
-            return [BLANK] * (3 + len(found.domains))
+            return [own, *[BLANK] * (3 + len(domains))]
         return [
-            percent(estimate.mean, signed=True),
-            interval_entry(estimate.mean, estimate.on_these_domains),
-            interval_entry(estimate.mean, estimate.over_domains),
-            *(percent(value, signed=True) for value in estimate.by_domain),
+            own,
+            lead_entry(estimate.mean, scale),
+            interval_entry(estimate.mean, estimate.on_these_domains, scale),
+            interval_entry(estimate.mean, estimate.over_domains, scale),
+            *(lead_entry(value, scale) for value in estimate.by_domain[: len(domains)]),
         ]
 
     rows = [
-        [method_entry(results, e.method), words(e.encoder), percent(e.score), *difference(e)]
+        [method_entry(results, e.method), words(e.encoder), *entries(e)]
         for e in found.entrants
     ]
     name, leader = measure_title(results, found.datasets[0]), found.entrants[0].encoder
@@ -312,8 +339,8 @@ def encoder_table(results: Results, found: Encoders) -> Table:
     header = ["algorithm", "encoder", name, "difference", "on these domains", "over domains"]
     return Table(
         f"{slug(found.datasets[0])}-encoders",
-        f"Encoders on the same slides: difference from {leader} in points of {name}",
-        [*header, *found.domains],
+        f"Encoders on the same slides: {_lead_title(scale, name, leader)}",
+        [*header, *domains],
         rows,
         [note, *footnotes(rows)],
     )

@@ -60,8 +60,11 @@ class Thumbnails:
 class Section:
     title: str
     blocks: Sequence["Block"]
-    style: Literal["plain", "verdict", "warnings", "folded"] = "plain"
-    """A page shows a verdict's figures beside its text, and opens a folded section on a click."""
+    style: Literal["plain", "verdict", "warnings", "folded", "appendix"] = "plain"
+    """A page shows a verdict's figures beside its text, and opens a folded section on a click.
+
+    An appendix is folded too, and is too long for Markdown and LaTeX, which leave it out.
+    """
 
 
 Block = Paragraph | Items | Command | Table | Drawing | Thumbnails | Section

@@ -5,6 +5,7 @@ from statistics import fmean
 from histodg.analysis.recipes import own_settings
 from histodg.analysis.results import Results, TrialScores
 from histodg.analysis.roster import FINE_TUNED
+from histodg.analysis.summaries import Column, Summary
 from histodg.config import Metric
 from histodg.render.table import (
     INCOMPLETE,
@@ -15,12 +16,14 @@ from histodg.render.table import (
     TEST_BATCHES,
     UNDEFINED,
     TableEntry,
-    percent,
+    number,
     words,
 )
-from histodg.targets import MEASURES
+from histodg.targets import MEASURES, Unit
 
-AVERAGE = "average"
+AVERAGE = Summary.AVERAGE.value
+MOST_COLUMNS = 8
+"""More domains than these get a row each, and no column or panel."""
 CHANCE = "chance"
 STANDARD_ERROR = (
     "± is the standard error over trials. It leaves out the noise of which patients were scored, "
@@ -31,8 +34,8 @@ MEANINGS = {
     ONE_CLASS: f"{ONE_CLASS} In at least one trial, it gave a whole domain the same class.",
     OWN_SETTINGS: f"{OWN_SETTINGS} Brings its own backbone or schedule, given with the protocol.",
     UNDEFINED: (
-        f"{UNDEFINED}: the domain lacks a class that this measure needs, and is left out of the "
-        "average."
+        f"{UNDEFINED}: the domain lacks a class or an event that this measure needs, and is left "
+        "out of the means over domains."
     ),
     SCREENED_OUT: (
         "Screened out: dropped early to save runs. These are its scores so far, and it is not "
@@ -49,6 +52,10 @@ def dataset_label(results: Results, dataset: str) -> str:
     elif (mode := results.modes.get(dataset, FINE_TUNED)) != FINE_TUNED:
         marks.append(f"{mode} backbone")
     return f"{dataset} ({', '.join(marks)})" if marks else dataset
+
+
+def has_many_domains(results: Results, dataset: str) -> bool:
+    return len(results.domains[dataset]) > MOST_COLUMNS
 
 
 def case(results: Results, dataset: str) -> str:
@@ -78,12 +85,12 @@ def is_settled(results: Results, dataset: str, method: str, scores: TrialScores)
     return scores.complete or method in results.screened_out(dataset)
 
 
-def trials_entry(scores: TrialScores, complete: bool, *marks: str) -> TableEntry:
+def trials_entry(scores: TrialScores, unit: Unit, complete: bool, *marks: str) -> TableEntry:
     if scores.mean is None:
-        return percent(None, complete=complete)
-    text = percent(scores.mean).text
+        return number(None, unit, complete=complete)
+    text = unit.text(scores.mean)
     if scores.error is not None:
-        text += f" ± {100 * scores.error:.1f}"
+        text += f" ± {unit.text(scores.error)}"
     text += "".join(marks)
     if not complete:
         text += INCOMPLETE
@@ -92,31 +99,33 @@ def trials_entry(scores: TrialScores, complete: bool, *marks: str) -> TableEntry
     )
 
 
-def _undefined(results: Results, dataset: str, domain: str | None, metric: Metric) -> bool:
-    domains = results.domains[dataset] if domain is None else [domain]
-    return bool(domains) and not set(domains) & set(results.defined(dataset, metric))
-
-
 def score_entry(
-    results: Results, dataset: str, method: str, domain: str | None, metric: Metric
+    results: Results, dataset: str, method: str, column: Column, metric: Metric
 ) -> TableEntry:
-    scores = results.scores(dataset, method, domain, metric)
-    if scores.mean is None and _undefined(results, dataset, domain, metric):
+    scores = results.scores(dataset, method, column, metric)
+    if scores.mean is None and not results.is_defined(dataset, column, metric):
         return TableEntry(UNDEFINED, marks=(UNDEFINED,))
-    one_class = domain is not None and results.one_class_trials(dataset, method, domain, metric)
+    # A small site often gets one class by luck.
+    is_large = isinstance(column, str) and not (
+        dataset in results.specs and results.specs[dataset].dealing
+    )
+    one_class = is_large and results.one_class_trials(dataset, method, str(column), metric)
     marks = [ONE_CLASS] if one_class else []
-    return trials_entry(scores, is_settled(results, dataset, method, scores), *marks)
+    settled = is_settled(results, dataset, method, scores)
+    return trials_entry(scores, MEASURES[metric].unit, settled, *marks)
 
 
-def chance_entry(results: Results, dataset: str, domain: str | None, metric: Metric) -> TableEntry:
-    if _undefined(results, dataset, domain, metric):
+def chance_entry(results: Results, dataset: str, column: Column, metric: Metric) -> TableEntry:
+    if not results.is_defined(dataset, column, metric):
         return TableEntry(UNDEFINED)
-    return percent(results.chance(dataset, domain, metric))
+    if (chance := results.chance(dataset, column, metric)) is None and column is Summary.POOLED:
+        return TableEntry("")
+    return number(chance, MEASURES[metric].unit)
 
 
 def overall_chance(results: Results, datasets: list[str], metric: Metric) -> TableEntry:
     known = [c for d in datasets if (c := results.chance(d, None, metric)) is not None]
-    return percent(fmean(known) if len(known) == len(datasets) else None)
+    return number(fmean(known) if len(known) == len(datasets) else None, MEASURES[metric].unit)
 
 
 def footnotes(rows: list[list[TableEntry]]) -> list[str]:

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from histodg._util.files import write_json, write_text
 from histodg.analysis.results import Results
+from histodg.analysis.summaries import Summary
 from histodg.config import Metric, ReportSettings
 from histodg.render.context import protocol_lines, redactor, warnings
 from histodg.render.formats import (
@@ -22,7 +23,7 @@ from histodg.targets import mean_defined
 def report_experiment(metrics: Path, settings: ReportSettings) -> None:
     results = Results(read_metrics_folder(metrics), settings)
     (dataset,) = results.datasets
-    tables = [domain_table(results, dataset, metric) for metric in results.metrics]
+    tables = [domain_table(results, dataset, metric, pooled=False) for metric in results.metrics]
     notes = protocol_lines(results)
     method = results.selected_method(dataset)
     if method and len(results.methods(dataset)) > 1:
@@ -48,7 +49,7 @@ def summary(results: Results, dataset: str) -> dict[str, object]:
     """
     method = results.selected_method(dataset) or results.methods(dataset)[0]
 
-    def held_out(metric: Metric, domain: str | None = None) -> float | None:
+    def held_out(metric: Metric, domain: str | Summary = Summary.AVERAGE) -> float | None:
         return _rounded(results.scores(dataset, method, domain, metric).mean)
 
     def validation(metric: Metric) -> float | None:
@@ -60,17 +61,21 @@ def summary(results: Results, dataset: str) -> dict[str, object]:
 
         return {"score": mean(None), "held_out": {d: mean(d) for d in results.domains[dataset]}}
 
-    by_domain = [held_out("f1", domain) for domain in results.defined(dataset, "f1")]
-    known = [mean for mean in by_domain if mean is not None]
+    figures: dict[str, object] = {"diverged_runs": len(results.diverged)}
+    if "f1" in results.measures:
+        by_domain = [held_out("f1", domain) for domain in results.defined(dataset, "f1")]
+        known = [mean for mean in by_domain if mean is not None]
+        figures = {
+            "accuracy": held_out("accuracy"),
+            "f1": held_out("f1"),
+            "worst_domain_f1": min(known, default=None) if known == by_domain else None,
+            "validation_accuracy": validation("accuracy"),
+            "validation_f1": validation("f1"),
+            **figures,
+        }
     return {
-        "accuracy": held_out("accuracy"),
-        "f1": held_out("f1"),
-        "worst_domain_f1": min(known, default=None) if known == by_domain else None,
-        "validation_accuracy": validation("accuracy"),
-        "validation_f1": validation("f1"),
-        "diverged_runs": len(results.diverged),
-        "balanced_accuracy": held_out("balanced_accuracy"),
-        "auroc": held_out("auroc"),
+        **figures,
+        **{metric: held_out(metric) for metric in results.measures if metric not in figures},
         **row(method),
         "method": method,
         "methods": {name: row(name) for name in sorted(results.methods(dataset))},
@@ -89,7 +94,7 @@ def curves_csv(results: Results, dataset: str) -> str:
     for method in sorted(results.rows(dataset).keys() - results.ensembles.keys()):
         curves = [
             {checkpoint.step: checkpoint for checkpoint in pick.record.curve}
-            for domain in results.domains[dataset]
+            for domain, *_ in results.folds(dataset).values()
             for pick in results.picks(dataset, method, domain, main).values()
         ]
         for step in sorted(set.intersection(*map(set, curves)) if curves else ()):

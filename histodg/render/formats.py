@@ -135,7 +135,7 @@ def _markdown(block: Block, level: int, image_format: str) -> str:
         case Drawing():
             image = f"![{markdown_text(block.title)}](figures/{block.name}.{image_format})\n"
             return f"{image}\n{markdown_text(block.caption)}\n" if block.caption else image
-        case Section():
+        case Section() if block.style != "appendix":
             parts = [_markdown(inner, level + 1, image_format) for inner in block.blocks]
             heading = f"{'#' * level} {markdown_text(block.title)}\n"
             return "\n".join([heading, *filter(None, parts)]) if any(parts) else ""

@@ -115,7 +115,7 @@ def _latex(block: Block, heading: str) -> str:
             return "".join(map(_paragraph, block.lines))
         case Table():
             return "\\medskip\n" + "".join(map(_titled_table, _parts(block)))
-        case Section():
+        case Section() if block.style != "appendix":
             body = "".join(_latex(inner, "subsection") for inner in block.blocks)
             return f"\\{heading}*{{{latex_text(block.title)}}}\n{body}\n" if body else ""
     return ""

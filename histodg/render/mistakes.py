@@ -50,7 +50,8 @@ class Gallery:
 
 
 def gallery(results: Results, dataset: str, method: str, workspace: Workspace) -> Gallery:
-    mistakes = [m for d in results.domains[dataset] for m in _worst(results, dataset, method, d)]
+    folds = results.folds(dataset).values() if results.specs[dataset].data.classes else ()
+    mistakes = [m for own in folds for d in own for m in _worst(results, dataset, method, d)]
     mistakes = _few_enough(mistakes)
     if results.sample(dataset) == "slide":
         with suppress(UserError, FileNotFoundError):

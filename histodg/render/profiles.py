@@ -13,7 +13,7 @@ from histodg.analysis.results import Results
 from histodg.analysis.roster import FINE_TUNED
 from histodg.analysis.tallies import ROC_GRID
 from histodg.analysis.verdict import Verdict
-from histodg.render.entries import dataset_label
+from histodg.render.entries import dataset_label, has_many_domains
 from histodg.render.figures import BLUE, GREY, ORANGE, Picture, panels, style
 from histodg.render.formats import Field, csv_text, printable
 from histodg.runs.record import DataStamp
@@ -49,9 +49,14 @@ def profile_pictures(results: Results, verdict: Verdict) -> list[Picture]:
     """Of the baseline and the best other method. More would hide each other."""
     dataset, ranked = verdict.dataset, results.methods(verdict.dataset)
     methods = sorted(ranked, key=lambda method: method != verdict.baseline)[:2]
+    # Dealt sites may be tiny or many. The part for a paper has their pooled curves.
     profiles = {
         domain: found
-        for domain in results.domains[dataset]
+        for domain in (
+            ()
+            if results.specs[dataset].dealing or has_many_domains(results, dataset)
+            else results.domains[dataset]
+        )
         if (found := {m: p for m in methods if (p := verdict.evidence.profile(m, domain))})
     }
     if not profiles:

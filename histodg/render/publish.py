@@ -23,6 +23,8 @@ from histodg.render.document import (
     present,
     reworded,
 )
+from histodg.render.entries import has_many_domains
+from histodg.render.for_a_paper import PaperPart, for_a_paper
 from histodg.render.formats import csv_table, markdown_document
 from histodg.render.latex import latex_document, tabular
 from histodg.render.mistakes import gallery, mistake_blocks
@@ -64,10 +66,18 @@ class Publication:
             Paragraph(f"{protocol[-1]} {NOTICE}", "note"),
             *self.encoders,
             Section("Overview", self._overview()) if len(results.datasets) > 1 else None,
+            *(part.section for part in self._paper_parts),
             *chapters,
             Section("Protocol and versions", present(Items(protocol), self._key_note(), versions)),
         )
         return Document(TITLE, [reworded(block, redactor(results)) for block in blocks])
+
+    @cached_property
+    def _paper_parts(self) -> list[PaperPart]:
+        each = (
+            for_a_paper(self.results, c.verdict, self.workspace, self._keys) for c in self.chapters
+        )
+        return [part for part in each if part]
 
     def _overview(self) -> list[Block]:
         blocks: list[Block] = []
@@ -156,6 +166,9 @@ class Publication:
         for name, table in tables.items():
             files[f"tables/{name}.csv"] = csv_table(table)
             files[f"tables/{name}.tex"] = tabular(table)
+        for part in self._paper_parts:
+            files[f"tables/{part.predictions.name}.csv"] = csv_table(part.predictions)
+            del files[f"tables/{part.predictions.name}.tex"]
         files["scores.csv"] = scores_csv(self.results, with_trials=True)
         files["report.html"] = self.page()
         files["report.tex"] = latex_document(self.document)
@@ -181,14 +194,16 @@ def _pictures(chapter: Chapter) -> dict[str, list[figures.Picture]]:
     """Draws a chapter's figures, by the name of the table that they follow."""
     results, measure = chapter.results, MEASURES[chapter.results.main_metric]
     scores = "oracle-selected scores" if results.settings.selection == "oracle" else "scores"
-    bars = figures.domain_bars(
-        f"{slug(chapter.dataset)}-domains",
-        f"{chapter.title}: {scores} on each held-out domain, in {measure.unit.name}",
-        {MEASURES[shown]: table for shown, table in chapter.scores.items()},
-        len(results.domains[chapter.dataset]),
-        chapter.verdict.baseline,
-    )
-    found = {chapter.scores[measure.name].name: [bars]}
+    found = {}
+    if not has_many_domains(results, chapter.dataset):  # The forest plot shows many.
+        bars = figures.domain_bars(
+            f"{slug(chapter.dataset)}-domains",
+            f"{chapter.title}: {scores} on each held-out domain, in {measure.unit.name}",
+            {MEASURES[shown]: table for shown, table in chapter.scores.items()},
+            len(results.domains[chapter.dataset]),
+            chapter.verdict.baseline,
+        )
+        found[chapter.scores[measure.name].name] = [bars]
     for table in filter(None, (chapter.differences, chapter.by_setting)):
         found[table.name] = [figures.difference_plot(table, measure.unit)]
     if chapter.recall:

@@ -1,18 +1,26 @@
 """The tables of held-out scores: by domain, and by dataset as in the paper's Tables 1 and 2."""
 
 from collections import defaultdict
+from statistics import fmean
 
 from histodg._util.files import slug
+from histodg._util.progress import plural
 from histodg._util.wording import listing
+from histodg.analysis.case_scores import effective_count, link_interval
+from histodg.analysis.intervals import LEVEL
 from histodg.analysis.results import Results
 from histodg.analysis.roster import FINE_TUNED
+from histodg.analysis.summaries import Subgroup, Summary, column_name
+from histodg.analysis.tallies import Tally
 from histodg.config import Metric
 from histodg.render.entries import (
     AVERAGE,
     CHANCE,
+    case,
     chance_entry,
     dataset_label,
     footnotes,
+    has_many_domains,
     is_settled,
     measure_title,
     method_entry,
@@ -21,8 +29,15 @@ from histodg.render.entries import (
     trials_entry,
 )
 from histodg.render.formats import Field, csv_text
-from histodg.render.table import Table, TableEntry, percent, shaded, words
+from histodg.render.table import Table, TableEntry, count, number, percent, score, shaded, words
 from histodg.targets import MEASURES
+
+MOST_METHODS_BY_SITE = 4
+SUMMARIES = {
+    Summary.OVERALL: "overall weighs each domain by its precision",
+    Summary.AVERAGE: "average weighs all alike",
+    Summary.POOLED: "pooled takes all predictions together",
+}
 
 
 def _held_out(results: Results) -> str:
@@ -53,32 +68,100 @@ def _how_scored(results: Results, dataset: str) -> list[str]:
     return notes
 
 
-def domain_table(results: Results, dataset: str, metric: Metric) -> Table:
-    columns = (*results.domains[dataset], None)
+def _lower_is_better(metric: Metric, columns: int) -> range:
+    return range(0 if MEASURES[metric].higher_is_better else columns)
+
+
+def domain_table(results: Results, dataset: str, metric: Metric, *, pooled: bool = True) -> Table:
+    """Gives each method a row. `pooled` adds the one column that needs the predictions."""
+    domains = [] if has_many_domains(results, dataset) else results.domains[dataset]
+    summaries, unit, notes = [Summary.AVERAGE], MEASURES[metric].unit, []
+    if results.summary is Summary.OVERALL:
+        summaries += [Summary.OVERALL, Summary.POOLED] if pooled else [Summary.OVERALL]
+        meanings = [meaning for summary, meaning in SUMMARIES.items() if summary in summaries]
+        notes.append(f"The verdict goes by overall: {'; '.join(meanings)}.")
+    columns: list[str | Summary] = [*domains, *summaries]
 
     def validation(method: str) -> TableEntry:
         scores = results.validation(dataset, method, None, metric)
-        return trials_entry(scores, is_settled(results, dataset, method, scores))
+        return trials_entry(scores, unit, is_settled(results, dataset, method, scores))
 
     rows = [
         [
             method_entry(results, method, dataset),
-            *(score_entry(results, dataset, method, domain, metric) for domain in columns),
+            *(score_entry(results, dataset, method, column, metric) for column in columns),
             validation(method),
         ]
         for method in results.methods(dataset)
     ]
-    spread = "mean over trials" if len(results.trials(dataset)) > 1 else "one trial"
-    name = f"{_held_out(results)} {measure_title(results, dataset, metric)}"
-    chances = (chance_entry(results, dataset, domain, metric) for domain in columns)
+    notes = footnotes(rows) + notes + _how_scored(results, dataset)
+    chances = (chance_entry(results, dataset, column, metric) for column in columns)
     return Table(
         f"{slug(dataset)}-{metric}",
-        f"{dataset_label(results, dataset)}: {name} in %, {spread}",
-        ["algorithm", *results.domains[dataset], AVERAGE, "validation"],
-        shaded(rows),
-        footnotes(rows) + _how_scored(results, dataset) + _not_applicable(results, [dataset]),
+        _title(results, dataset, metric),
+        ["algorithm", *domains, *(summary.value for summary in summaries), "validation"],
+        shaded(rows, _lower_is_better(metric, len(columns) + 2)),
+        notes + _not_applicable(results, [dataset]),
         [words(CHANCE), *chances, TableEntry("")],
     )
+
+
+def _title(results: Results, dataset: str, metric: Metric, of: str = "") -> str:
+    spread = "mean over trials" if len(results.trials(dataset)) > 1 else "one trial"
+    name = f"{_held_out(results)} {measure_title(results, dataset, metric)}{of}"
+    return f"{dataset_label(results, dataset)}: {name} in {MEASURES[metric].unit.name}, {spread}"
+
+
+def site_table(results: Results, dataset: str, baseline: str) -> Table | None:
+    """Gives each of many sites a row, and the baseline and the best methods a column."""
+    if not has_many_domains(results, dataset):
+        return None
+    metric, ranked = results.main_metric, results.methods(dataset)
+    methods = sorted(ranked, key=lambda method: method != baseline)[:MOST_METHODS_BY_SITE]
+    weights = results.weights(dataset, metric, Summary.OVERALL)
+    rows = [
+        [
+            words(site),
+            percent(weight),
+            *(score_entry(results, dataset, m, site, metric) for m in methods),
+        ]
+        for site, weight in sorted(weights.items(), key=lambda pair: -pair[1])
+    ]
+    notes = ["scores.csv has every method on every site."]
+    if unscored := [site for site in results.domains[dataset] if site not in weights]:
+        notes.append(
+            f"Only the pooled score has {listing(unscored, 6)}, which cannot be scored alone."
+        )
+    title = _title(results, dataset, metric, " by site")
+    return Table(f"{slug(dataset)}-sites", title, ["site", "weight in %", *methods], rows, notes)
+
+
+def subgroup_table(results: Results, dataset: str) -> Table | None:
+    """Scores each subgroup's samples together, with intervals over its patients."""
+    metric, rows = results.main_metric, []
+    measure, methods = MEASURES[metric], results.methods(dataset)[:MOST_METHODS_BY_SITE]
+
+    def entry(method: str, tallies: list[Tally], subgroup: Subgroup) -> TableEntry:
+        if (mean := results.scores(dataset, method, subgroup, metric).mean) is None:
+            return score(None, measure.unit)
+        variance = fmean(tally.variance(metric) for tally in tallies)
+        interval = link_interval(measure, mean, variance, effective_count(tallies[0].sizes) - 1)
+        return score(mean, measure.unit, interval)
+
+    for subgroup in results.subgroups.get(dataset, ()):
+        each = [[*results.pooled_tallies(dataset, m, metric, subgroup).values()] for m in methods]
+        if tally := next((tallies[0] for tallies in each if tallies), None):
+            scores = map(entry, methods, each, [subgroup] * len(methods))
+            rows.append([words(str(subgroup)), count(tally.sizes.sum()), *scores])
+    if not rows:
+        return None
+    note = (
+        f"Each subgroup is pooled over the sites. In brackets is the {LEVEL:.0%} interval for other "
+        "patients. scores.csv has every method."
+    )
+    header = ["subgroup", plural(case(results, dataset)), *methods]
+    title = _title(results, dataset, metric, " by subgroup")
+    return Table(f"{slug(dataset)}-subgroups", title, header, rows, [note])
 
 
 def dataset_table(results: Results, datasets: list[str], name: str, title: str) -> Table:
@@ -87,7 +170,8 @@ def dataset_table(results: Results, datasets: list[str], name: str, title: str) 
     def overall(method: str, metric: Metric) -> TableEntry:
         each = {dataset: results.scores(dataset, method, None, metric) for dataset in datasets}
         settled = all(is_settled(results, d, method, scores) for d, scores in each.items())
-        return percent(results.overall(method, metric, datasets).mean, complete=settled)
+        mean = results.overall(method, metric, datasets).mean
+        return number(mean, MEASURES[metric].unit, complete=settled)
 
     rows = [
         [
@@ -101,9 +185,9 @@ def dataset_table(results: Results, datasets: list[str], name: str, title: str) 
     labels = [*(dataset_label(results, dataset) for dataset in datasets), AVERAGE]
     return Table(
         name,
-        f"{title}: {_held_out(results)} scores{by} in %, averaged over domains",
+        f"{title}: {_held_out(results)} scores{by} in {MEASURES[results.main_metric].unit.name}, averaged over domains",
         ["algorithm", *(f"{on} {MEASURES[m].title}" for on in labels for m in results.metrics)],
-        shaded(rows),
+        shaded(rows, _lower_is_better(results.main_metric, len(rows[0]))),
         footnotes(rows) + _not_applicable(results, datasets),
         [
             words(CHANCE),
@@ -114,21 +198,32 @@ def dataset_table(results: Results, datasets: list[str], name: str, title: str) 
 
 
 def scores_csv(results: Results, *, with_trials: bool = False) -> str:
-    """Writes every score as a fraction. What is undefined or was not measured is empty."""
-    marked = any(mode != FINE_TUNED for mode in results.modes.values())
-    first: list[Metric] = ["accuracy", "f1"]
-    later = [metric for metric in MEASURES if metric not in first]
+    """Writes every score as a fraction. What is undefined or was not measured is empty.
 
-    def row(dataset: str, method: str, domain: str | None) -> dict[str, Field]:
-        name = f"{domain} (domain)" if domain == AVERAGE else domain or AVERAGE
-        fields: dict[str, Field] = {"dataset": dataset, "algorithm": method, "domain": name}
-        found = {metric: results.scores(dataset, method, domain, metric) for metric in MEASURES}
+    An experiment's table is without `with_trials`, and without the rows that need predictions.
+    """
+    marked = any(mode != FINE_TUNED for mode in results.modes.values())
+    first = [metric for metric in ("accuracy", "f1") if metric in results.measures]
+    later = [metric for metric in MEASURES if metric in results.measures and metric not in first]
+
+    def columns(dataset: str) -> list[str | Summary | Subgroup]:
+        pooled = [Summary.POOLED, *results.subgroups.get(dataset, ())] if with_trials else []
+        return [*results.domains[dataset], Summary.AVERAGE, Summary.OVERALL, *pooled]
+
+    def row(dataset: str, method: str, column: str | Summary | Subgroup) -> dict[str, Field]:
+        fields: dict[str, Field] = {
+            "dataset": dataset,
+            "algorithm": method,
+            "domain": column_name(column),
+        }
+        found = {m: results.scores(dataset, method, column, m) for m in results.measures}
+        counted = found[(first or [results.main_metric])[0]]
         for metric in first:
             fields |= {metric: found[metric].mean, f"{metric}_se": found[metric].error}
         if with_trials:
-            fields["trials"] = len(found["accuracy"].by_trial)
+            fields["trials"] = len(counted.by_trial)
             unfinished = "screened out" if method in results.screened_out(dataset) else "no"
-            fields["complete"] = "yes" if found["accuracy"].complete else unfinished
+            fields["complete"] = "yes" if counted.complete else unfinished
         if marked:
             fields["backbone"] = results.modes.get(dataset)
         for metric in later:
@@ -139,9 +234,9 @@ def scores_csv(results: Results, *, with_trials: bool = False) -> str:
         return fields | {"score": main.mean, "score_se": main.error}
 
     rows = [
-        row(dataset, method, domain)
+        row(dataset, method, column)
         for dataset in results.datasets
         for method in results.methods(dataset)
-        for domain in (*results.domains[dataset], None)
+        for column in columns(dataset)
     ]
     return csv_text(list(rows[0]), (list(fields.values()) for fields in rows))

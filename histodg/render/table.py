@@ -3,10 +3,8 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from histodg.targets import Unit
+from histodg.targets import PERCENT, Unit
 
 NOTHING = "n/a"
 INCOMPLETE = "*"
@@ -64,7 +62,7 @@ def count(number: int) -> TableEntry:
 
 
 def score(
-    value: float | None, unit: "Unit", interval: tuple[float, float] | None = None
+    value: float | None, unit: Unit, interval: tuple[float, float] | None = None
 ) -> TableEntry:
     """Shows a score in its measure's unit, followed by its interval if it has one."""
     if value is None or math.isnan(value):
@@ -75,15 +73,21 @@ def score(
     return TableEntry(text, value, interval=interval)
 
 
-def percent(value: float | None, *, signed: bool = False, complete: bool = True) -> TableEntry:
+def number(
+    value: float | None, unit: Unit, *, signed: bool = False, complete: bool = True
+) -> TableEntry:
     if value is None:
         return TableEntry(NOTHING, complete=complete)
-    text = points(value) if signed else f"{100 * value:.1f}"
+    text = unit.signed(value) if signed else unit.text(value)
     return TableEntry(text + ("" if complete else INCOMPLETE), value, complete=complete)
 
 
+def percent(value: float | None, *, signed: bool = False, complete: bool = True) -> TableEntry:
+    return number(value, PERCENT, signed=signed, complete=complete)
+
+
 def points(difference: float) -> str:
-    return f"{100 * difference:+z.1f}"
+    return PERCENT.signed(difference)
 
 
 def shaded(

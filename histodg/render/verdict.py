@@ -1,4 +1,4 @@
-"""The verdict in sentences: a line for each of five questions, and then what limits the answers."""
+"""The verdict in sentences: a line for each of six questions, and then what limits the answers."""
 
 from dataclasses import dataclass
 
@@ -6,6 +6,7 @@ from histodg._util.progress import counted, plural
 from histodg._util.wording import listing
 from histodg.analysis.comparison import Comparison
 from histodg.analysis.cost import TrainingCost, costs
+from histodg.analysis.forecast import FEWEST_SITES
 from histodg.analysis.gap import Gap
 from histodg.analysis.results import Results
 from histodg.analysis.verdict import UNTRAINED_BACKBONE, Verdict
@@ -16,6 +17,10 @@ from histodg.render.phrases import briefly, interval_of, points_from
 from histodg.render.table import time_text
 from histodg.targets import MEASURES
 
+NO_NEW_SITE = (
+    "No new site was tested. The folds share their sites, so these scores are for new patients of "
+    "the sites that trained, and the domain gap is unknown."
+)
 CAUSES = {
     "threshold": (
         "AUROC holds while accuracy falls by {accuracy} points, so the threshold has shifted. "
@@ -62,11 +67,14 @@ def word(results: Results, verdict: Verdict, command: str | None) -> Wording:
         return Wording([*preface, _nothing_judged(results, comparison)], [], None, notes)
     sample, kind = results.sample(verdict.dataset), results.specs[verdict.dataset].data.kind
     by = f" by {sample}" if results.by_group else ""
+    tests_new_sites = results.specs[verdict.dataset].tests_new_sites
+    gap = gap_sentence(comparison.gap, provisional=comparison.limits.provisional, by=by, kind=kind)
     answers = [
         _chance(results, verdict),
-        gap_sentence(comparison.gap, provisional=comparison.limits.provisional, by=by, kind=kind),
-        _against_baseline(verdict) + _by_setting(results, verdict),
+        gap if tests_new_sites else NO_NEW_SITE,
+        _against_baseline(verdict, tests_new_sites) + _by_setting(results, verdict),
         _shortlist(results, verdict),
+        _forecast(results, verdict),
         what_next(results, verdict, has_command=command is not None),
     ]
     return Wording(preface, answers, command, notes)
@@ -117,7 +125,23 @@ def _nothing_judged(results: Results, comparison: Comparison) -> str:
         return "No method has a score in every trial, as runs diverged. Try a lower hparams.lr."
     if comparison.domains:
         return "No method has a score from every planned run. `histodg status` shows what is left."
+    if "accuracy" not in results.measures:
+        return f"No held-out domain has enough patients or events for {name}. Set domains.folds."
     return f"Every held-out domain lacks a class that {name} needs. Choose --metric accuracy."
+
+
+def _forecast(results: Results, verdict: Verdict) -> str:
+    if verdict.forecast:
+        return verdict.forecast.sentences(str(verdict.featured))
+    if not results.specs[verdict.dataset].tests_new_sites:
+        reason = "no whole site was held out"
+    elif results.settings.selection == "oracle":
+        reason = "oracle selection has seen the sites that it is scored on"
+    elif results.imported:
+        reason = "these runs have no predictions"
+    else:
+        reason = f"fewer than {FEWEST_SITES} scored sites cannot show how much sites differ"
+    return f"There is no forecast for a new site, as {reason}."
 
 
 def _chance(results: Results, verdict: Verdict) -> str:
@@ -125,17 +149,17 @@ def _chance(results: Results, verdict: Verdict) -> str:
     if verdict.guessing:
         comparison = verdict.guessing
         name = "balanced accuracy (in macro F1, even a random guess beats a constant answer)"
-    scores, above = comparison.scores, verdict.above_chance
+    scores, above, scale = comparison.scores, verdict.above_chance, comparison.scale
     best = (above or list(scores))[0]
     reached = best
     if len(scores) > 1 and len(above) != 1:
         reached = f"The best of these, {best}," if above else f"The best, {best},"
-    reached += f" reaches {100 * scores[best]:.1f}"
+    reached += f" reaches {scale.text(scores[best])}"
     if comparison.chance is None:
         return f"Chance is unknown, as these runs have no class counts. {reached} in {name}."
     lead = comparison.over_chance[best].estimate
-    reached += f" and a constant answer {100 * comparison.chance:.1f}. That is "
-    reached += f"{points_from(lead, 'chance')}."
+    reached += f" and a constant answer {scale.text(comparison.chance)}. That is "
+    reached += f"{points_from(lead, scale, 'chance')}."
     if not above:
         opening = "Nothing is shown to beat" if lead.mean > 0 else "Nothing beats"
         return f"{opening} chance in {name}. {reached}"
@@ -155,11 +179,12 @@ def _chance(results: Results, verdict: Verdict) -> str:
 def gap_sentence(gap: Gap | None, *, provisional: bool, by: str = "", kind: str = "patches") -> str:
     if gap is None:
         return "The domain gap cannot be measured, as these runs have no validation scores."
+    scale, pooled = gap.scale, "pooled " if gap.pooled else ""
     scores = (
-        f"{gap.method}'s {MEASURES[gap.metric].title}{by} is {100 * gap.validation:.1f} on the "
-        f"training domains and {100 * gap.held_out:.1f} on held-out ones"
+        f"{gap.method}'s {pooled}{scale.measure.title}{by} is {scale.text(gap.validation)} on the "
+        f"training domains and {scale.text(gap.held_out)} on held-out ones"
     )
-    size, interval = f"{100 * gap.drop.mean:z.1f} points", interval_of(gap.drop)
+    size, interval = scale.amount(gap.drop.mean), interval_of(gap.drop, scale)
     if gap.biased:
         return (
             f"The domain gap cannot be measured: {scores}, but the first score chose the "
@@ -183,7 +208,7 @@ def gap_sentence(gap: Gap | None, *, provisional: bool, by: str = "", kind: str 
     )
 
 
-def _against_baseline(verdict: Verdict) -> str:
+def _against_baseline(verdict: Verdict, tests_new_sites: bool) -> str:
     comparison, baseline = verdict.comparison, verdict.baseline
     if baseline not in comparison.scores:
         return f"{baseline} has no complete runs to compare with. Run it, or set --baseline."
@@ -194,21 +219,22 @@ def _against_baseline(verdict: Verdict) -> str:
         return f"Only {baseline} was run without unlabelled data from the new site."
     if not judged:
         return f"No other method has all its runs, so none is compared with {baseline}."
-    provisional = comparison.limits.provisional
+    provisional, scale = comparison.limits.provisional, comparison.scale
     first = (verdict.winners or list(judged))[0]
     who = f"The best other, {first}," if len(judged) > 1 else first
     if comparison.limits.trials < 2:
-        lead = points_from(judged[first].estimate, "it")
+        lead = points_from(judged[first].estimate, scale, "it")
         return f"One trial cannot show that a method beats {baseline}. {who} scores {lead}."
     if verdict.winners:
         verb = "seems to score" if provisional else "scores"
-        line = f"{first} {verb} {points_from(judged[first].estimate, baseline)}. "
+        line = f"{first} {verb} {points_from(judged[first].estimate, scale, baseline)}. "
         line += _scope(comparison) + _collapse_risk(verdict, first)
-        if others := [briefly(m, judged[m].estimate) for m in verdict.winners[1:]]:
+        if others := [briefly(m, judged[m].estimate, scale) for m in verdict.winners[1:]]:
             line += f" Also ahead: {listing(others, 2)}."
-        line += _on_new_domains(verdict)
+        if tests_new_sites:
+            line += _on_new_domains(verdict)
     else:
-        lead = points_from(judged[first].estimate, "it")
+        lead = points_from(judged[first].estimate, scale, "it")
         line = f"No method is shown to beat {baseline}. {who} scores {lead}. {_scope(comparison)}"
     if worse := [method for method, difference in judged.items() if difference.sign < 0]:
         line += f" {'Seemingly worse' if provisional else 'Worse'} than {baseline}: "
@@ -259,7 +285,7 @@ def _on_new_domains(verdict: Verdict) -> str:
         return (
             f" The gain is steady over domains, and may carry to a new one: {listing(steady, 3)}."
         )
-    return " No gain is steady enough to expect on a new domain."
+    return " No gain is steady enough to count on at a new domain."
 
 
 def _by_setting(results: Results, verdict: Verdict) -> str:
@@ -271,7 +297,11 @@ def _by_setting(results: Results, verdict: Verdict) -> str:
     parts = [
         f"{word} {listing(named, 3)}"
         for word, sign in (("helps", 1), ("harms", -1))
-        if (named := [briefly(m, d.estimate) for m, d in judged.items() if d.sign == sign])
+        if (
+            named := [
+                briefly(m, d.estimate, found.scale) for m, d in judged.items() if d.sign == sign
+            ]
+        )
     ]
     effect = ", and ".join(parts) or "makes no measurable difference"
     changes = []

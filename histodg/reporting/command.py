@@ -23,6 +23,7 @@ from histodg.errors import UserError, unknown
 from histodg.migrations.weights import complete_components
 from histodg.planning.recorded_settings import settings_by_name
 from histodg.render.report import Report
+from histodg.reporting.subgroups import keys_by_subgroup
 from histodg.runs.collection import Gathered
 from histodg.runs.record import RunSpec
 from histodg.sweep.fit_command import fit_command
@@ -220,8 +221,16 @@ def _report(
     mixed = check_comparable(gathered.records, mix=options.get("mix", False), compared=compared)
     gathered = replace(gathered, mixed=mixed)
     cache = workspace.local / "tallies" if workspace else None
+    results = Results(gathered, chosen, imported=workspace is None, compared=compared, cache=cache)
+    for column in _names(options.get("subgroup")):
+        if workspace is None:
+            raise UserError("DomainBed's runs have no predictions. Leave out --subgroup.")
+        for dataset in results.specs:
+            results.subgroups.setdefault(dataset, {}).update(
+                keys_by_subgroup(workspace, dataset, column)
+            )
     return Report(
-        Results(gathered, chosen, imported=workspace is None, compared=compared, cache=cache),
+        results,
         options.get("baseline"),
         selection.notices + notices,
         usual=settings_by_name(selection.settings),

@@ -7,7 +7,7 @@ import json
 import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -45,6 +45,8 @@ class FeaturePart:
     """The domains that the augmenter learnt from, if it learns."""
     precision: str = "auto"
     of_slides: bool = False
+    shared: bool = False
+    """Whether every dataset of these very patches reads this file, whatever its name and target."""
 
     @property
     def title(self) -> str:
@@ -53,8 +55,9 @@ class FeaturePart:
 
     @property
     def name(self) -> str:
-        readable = slug(re.sub(r"\W+", "-", self.title.lower()))
-        fields = asdict(self)
+        named = replace(self, dataset="shared") if self.shared else self
+        readable, fields = slug(re.sub(r"\W+", "-", named.title.lower())), asdict(named)
+        del fields["shared"]
         if self.precision == "auto":
             del fields["precision"]
         if fields.pop("of_slides"):

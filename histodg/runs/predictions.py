@@ -60,13 +60,13 @@ def score(
 
 
 def score_each(
-    target: Target, predicted: Sequence[tuple[Truth, Predictions]], confusion: bool = True
+    target: Target, predicted: Sequence[tuple[Truth, Predictions]], detailed: bool = True
 ) -> list[Scores]:
     """Takes the target's measures on each set of samples, as a record holds them."""
     scores = []
     for (truth, _), fields in zip(predicted, target.score_each(predicted), strict=True):
-        if not confusion:
-            fields.pop("confusion", None)
+        for name in () if detailed else ("confusion", "counts", "chance"):
+            fields.pop(name, None)
         scores.append(Scores(**fields, patches=len(truth)))
     return scores
 
@@ -92,4 +92,4 @@ def score_without_each_fold(
     rests = [folds != fold for fold in np.unique(folds)]
     if any(len(np.unique(strata[rest])) < len(np.unique(strata)) for rest in rests):
         return []
-    return score_each(target, [(truth[rest], predictions[rest]) for rest in rests], confusion=False)
+    return score_each(target, [(truth[rest], predictions[rest]) for rest in rests], detailed=False)

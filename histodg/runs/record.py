@@ -11,8 +11,9 @@ from histodg._util.private_paths import is_absolute, shortened
 from histodg._util.stored import Stored
 from histodg.config import Borders, Standardize
 from histodg.config import Metric as Metric
+from histodg.dataset import unset
 from histodg.hyperparameters import Value
-from histodg.runs.fold import Fold
+from histodg.runs.fold import Dealing, Fold
 from histodg.runs.fold import Roles as Roles
 from histodg.targets import MEASURES, Target, mean_defined, target_of
 
@@ -39,7 +40,7 @@ NEEDS_PIXELS = "needs pixels, and train.frozen leaves only features"
 NEEDS_FINE_TUNING = "changes how a backbone is fine-tuned, and here there are only features"
 NEEDS_FEATURES = "works on stored features, and train.frozen is false"
 NEEDS_TWO_DOMAINS = "needs two training domains, and there is only one"
-NEEDS_CLASSES = "needs classes, and this dataset has another kind of target"
+NEEDS_CLASSES = "needs unordered classes, and this dataset has another kind of target"
 
 LONGEST_DOMAIN_LIST = 160
 """The most characters of domains in a run's name, which must fit a file system's 255 characters."""
@@ -84,6 +85,8 @@ class DataStamp(BaseModel):
     kind: Literal["patches", "bags", "slides"] = "patches"
     """What a sample is: a patch, a bag of stored features, or a slide that histodg embeds."""
     target_kind: str = Field(default="classes", exclude_if=lambda kind: kind == "classes")
+    samples: str | None = Field(default=None, exclude_if=unset)
+    """The fingerprint of the shards alone, if they hold no labels."""
 
     @property
     def target(self) -> Target:
@@ -110,9 +113,10 @@ class RunSpec(BaseModel):
     method: str
     """The row in tables, such as `CORAL+StainAug`."""
     held_out: list[str]
-    """This and `roles` are how a key names the run's `fold`."""
+    """This, `roles` and `dealing` are how a key names the run's `fold`."""
     roles: Roles | None = None
     """The `domains` settings. None where every domain is held out in turn."""
+    dealing: Dealing | None = Field(default=None, exclude_if=lambda dealing: dealing is None)
     draw: int
     trial: int
     hparams: dict[str, Value]
@@ -151,6 +155,8 @@ class RunSpec(BaseModel):
     def name(self) -> str:
         """A readable relative path, without extension, that is unique within one experiment."""
         domains = "+".join(map(slug, self.held_out)) or "none"
+        if self.dealing and self.held_out in self.dealing.folds.values():
+            domains = slug(next(n for n, own in self.dealing.folds.items() if own == self.held_out))
         if len(domains) > LONGEST_DOMAIN_LIST:
             domains = f"{len(self.held_out)}-domains-{digest(self.held_out)[:6]}"
         method = re.sub(r"[^\w.+-]", "_", self.method)
@@ -168,7 +174,20 @@ class RunSpec(BaseModel):
 
     @property
     def fold(self) -> Fold:
-        return Fold.from_stored(self.held_out, self.roles or Roles(train=self.data.domains))
+        roles = self.roles or Roles(train=self.data.domains)
+        return Fold.from_stored(self.held_out, roles, self.dealing)
+
+    @property
+    def tests_new_sites(self) -> bool:
+        """Whether what the study's runs hold out is whole sites."""
+        return not (self.dealing and self.dealing.straddles)
+
+    @property
+    def scored_domains(self) -> list[str]:
+        """What the study's runs hold out between them: domains, or else folds."""
+        if self.dealing and self.dealing.straddles:
+            return list(self.dealing.folds)
+        return self.roles.reported if self.roles else self.data.domains
 
     @property
     def training_domains(self) -> list[str]:
@@ -192,7 +211,7 @@ class RunSpec(BaseModel):
     @property
     def serves_selection_only(self) -> bool:
         """Whether it is an extra run of leave-one-domain-out selection, which no table shows."""
-        return len(self.held_out) > 1 and not (self.roles and self.roles.test)
+        return len(self.held_out) > 1 and not (self.dealing or (self.roles and self.roles.test))
 
 
 class Scores(BaseModel):
@@ -211,6 +230,17 @@ class Scores(BaseModel):
     patches: int
     confusion: list[list[int]] | None = Field(default=None, exclude_if=lambda rows: rows is None)
     """A row for each true class and a column for each answer. Only held-out domains have it."""
+    counts: list[int] | None = Field(default=None, exclude_if=unset)
+    """In place of `confusion`, for a target without classes: the samples in each stratum."""
+    chance: dict[Metric, float | None] = Field(default={}, exclude_if=unset)
+    """Beside `counts`: the scores of a constant answer."""
+    patients: int | None = Field(default=None, exclude_if=unset)
+    """The number of a held-out domain's patients, if all are known. None before format 3."""
+
+    @property
+    def strata(self) -> list[int] | None:
+        """The number of samples in each class or other stratum, if the record tells."""
+        return [sum(row) for row in self.confusion] if self.confusion else self.counts
 
     def of(self, metric: Metric | Literal["loss"]) -> float | None:
         value: float | None = getattr(self, metric, None)
@@ -223,7 +253,7 @@ class Checkpoint(BaseModel):
     losses: dict[str, float]
     """The rule's training terms, averaged since the last checkpoint."""
     validation: dict[str, Scores]
-    """The scores on each of the fold's `validation` domains."""
+    """The scores on each of the fold's `validation` domains, or on all together if dealt."""
     in_domain: dict[str, Scores] = Field(default={}, exclude_if=lambda scores: not scores)
     """Where other domains validate: the training domains' parts set aside, beside `held_out`."""
     leave_fold_out: list[Scores] = Field(default=[], exclude_if=lambda scores: not scores)
@@ -299,6 +329,8 @@ class RunRecord(Stored):
     """The best checkpoint by the target's default measure, such as F1. `best` serves any other."""
     held_out: dict[str, Scores]
     """The scores on the whole of each held-out domain, at `chosen_step`."""
+    learnt: dict[str, Any] = Field(default={}, exclude_if=unset)
+    """What the target took from the training samples, such as a number's mean."""
     averaging: Averaging | None = None
     uses_test_batches: bool = False
     """Whether a prediction depends on the unlabelled patches beside it, as in ARM and MTL."""
@@ -337,6 +369,11 @@ class RunRecord(Stored):
     def backbone(self) -> str:
         """The backbone that was really used."""
         return self.resolved_backbone or self.spec.backbone
+
+    @property
+    def target(self) -> Target:
+        """The target as this run trained it."""
+        return self.spec.data.target.knowing(self.learnt)
 
     @property
     def curve(self) -> list[Checkpoint]:

@@ -7,7 +7,7 @@ index's offset, size and crc32 span all three, so that the readers of patches ca
 import io
 import math
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import suppress
 from itertools import chain, groupby
 from pathlib import Path
@@ -65,17 +65,17 @@ def write_bags(
     """Shards and index, in the order given, which keeps each domain's samples together."""
 
     def write(folder: Path) -> list[Written]:
-        return bag_shards(folder, info.classes, samples, most)
+        return bag_shards(folder, info, samples, most)
 
     return write_variant(location, info, write, **described)
 
 
 def bag_shards(
-    folder: Path, classes: Sequence[str], samples: Iterable[BagSample], most: int = SHARD_BAGS
+    folder: Path, info: DatasetInfo, samples: Iterable[BagSample], most: int = SHARD_BAGS
 ) -> list[Written]:
     # Each shard goes on where the last one ended.
     return [
-        write_bag_shard(ShardFile(folder, domain, number, classes), chain([first], rest), most)
+        write_bag_shard(ShardFile(folder, domain, number, info), chain([first], rest), most)
         for domain, rest in groupby(samples, lambda sample: sample.domain)
         for number, first in enumerate(rest)
     ]

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from histodg._util.files import digest, file_digest
 from histodg._util.stored import Stored
-from histodg.dataset import DatasetInfo
+from histodg.dataset import DatasetInfo, unset
 from histodg.errors import UserError
 from histodg.workspace import ORIGINAL, Workspace
 
@@ -22,6 +22,12 @@ DESCRIPTION_FILE = "dataset.json"
 PATCHES_FILE = "patches.parquet"
 SAMPLE_COLUMNS = ["key", "domain", "label", "group", "origin"]
 STAIN_COLUMNS = ["h_red", "h_green", "h_blue", "e_red", "e_green", "e_blue", "dark", "bright"]
+
+
+def target_columns(info: DatasetInfo) -> list[str]:
+    """Lists the columns of an index that say what is predicted of a sample, and in which fold."""
+    given = ["fold"] if info.design == "given folds" else []
+    return list(dict.fromkeys(["label", *info.target.columns, *given]))
 
 
 @dataclass(frozen=True)
@@ -58,10 +64,17 @@ class Description(Stored):
     """By domain, the patches that could not be normalized and are unchanged."""
     shards: list[Shard]
     patches_md5: str
+    targets: str = Field(default="", exclude_if=unset)
+    """A digest of the index's targets and folds, if the shards do not hold them."""
 
     @property
     def fingerprint(self) -> str:
-        return digest([self.info.classes, self.info.positive, [s.md5 for s in self.shards]])
+        about = [self.info.classes, self.info.positive, [s.md5 for s in self.shards]]
+        return digest([*about, self.targets] if self.targets else about)
+
+    @property
+    def samples_fingerprint(self) -> str:
+        return digest([shard.md5 for shard in self.shards])
 
 
 @dataclass(frozen=True)
@@ -69,7 +82,7 @@ class Index:
     location: Location
     description: Description
     patches: "pd.DataFrame"
-    """A row a sample, in shard order: key, domain, label (an index into the classes), group,
+    """A row a sample, in shard order: key, domain, label (an index into the strata), group,
     origin, shard (an index into the description's), offset, size and crc32. Patches also have
     STAIN_COLUMNS; docs/reference/formats.md lists what bags and slides have."""
 

@@ -47,7 +47,10 @@ def web_dataset(
     domains: Sequence[str],
     transform: Callable[[Any], Any] | None = None,
 ) -> "WebDataset":
-    """Of (sample, label): a PIL image or a bag's array unless transformed, and a class's number."""
+    """Yields (sample, truth). A sample is a PIL image or a bag's array, unless it is transformed.
+
+    The truth is a class's number, a value, or a time and an event.
+    """
     from webdataset import WebDataset
 
     from histodg.shards.reader import REMEDY, Reader, absent_shards
@@ -81,8 +84,13 @@ def web_dataset(
         workersplitter=None,
         empty_check=False,
     )
-    pairs = dataset.compose(share.samples).decode("pil").to_tuple("png;jpg;features.npy", "cls")
-    return pairs.map_tuple(transform, None) if transform else pairs
+    truth = dict(
+        zip(
+            index.patches["key"], description.info.target.truth(index.patches).tolist(), strict=True
+        )
+    )
+    pairs = dataset.compose(share.samples).decode("pil").to_tuple("png;jpg;features.npy", "__key__")
+    return pairs.map_tuple(transform, truth.__getitem__)
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,8 @@ PatchesOf = Callable[[str], Iterable[Any]]
 class _Spooled(NamedTuple):
     key: str
     origin: str
-    label: int
+    label: str
+    fold: str
     group: str
     offset: int
     size: int
@@ -47,12 +48,13 @@ def pack_dataset(
     """Pack the domains in parallel. `expected_patches` only scales the progress bar."""
 
     if info.kind == "slides":
-        rows = [
-            (key, domain, info.classes.index(s.label), s.group, s.origin, s.sha256, s.mpp)
-            for domain in info.domains
-            for key, s in _by_key(domain, patches_of(domain))
-        ]
-        return write_slides(location, info, pd.DataFrame(rows, columns=SLIDE_COLUMNS))
+        rows, targets = [], {}
+        for domain in info.domains:
+            for key, s in _by_key(domain, patches_of(domain)):
+                label = _in_shard(info, s.label)
+                rows.append((key, domain, label, s.group, s.origin, s.sha256, s.mpp))
+                targets[key] = s.label, s.fold
+        return write_slides(location, info, pd.DataFrame(rows, columns=SLIDE_COLUMNS), targets)
 
     def write_shards(folder: Path) -> list[Written]:
         if info.kind == "bags":
@@ -74,20 +76,28 @@ def even_parts(count: int, most: int) -> list[range]:
     return [range(count * part // parts, count * (part + 1) // parts) for part in range(parts)]
 
 
+def _in_shard(info: DatasetInfo, label: str) -> int:
+    """Returns a label's number. Where only the index holds it, that is filled in later."""
+    return info.classes.index(label) if info.shards_hold_labels else 0
+
+
 def _by_key(domain: str, slides: Iterable[LabelledSlide]) -> list[tuple[str, LabelledSlide]]:
     """By name alone, so that a slide has the same key and place under every encoder."""
     return sorted(((digest([domain, s.name]), s) for s in slides), key=lambda pair: pair[0])
 
 
 def _pack_bags(info: DatasetInfo, slides_of: PatchesOf, folder: Path, domain: str) -> list[Written]:
+    slides = _by_key(domain, slides_of(domain))
+
     def samples() -> Iterator[BagSample]:
-        for key, slide in _by_key(domain, slides_of(domain)):
+        for key, slide in slides:
             assert slide.read_bag
-            label = info.classes.index(slide.label)
+            label = _in_shard(info, slide.label)
             yield BagSample(key, domain, label, slide.group, slide.origin, slide.read_bag())
             tick()
 
-    return bag_shards(folder, info.classes, samples())
+    targets = {key: (slide.label, slide.fold) for key, slide in slides}
+    return [shard.with_targets(info, targets) for shard in bag_shards(folder, info, samples())]
 
 
 def _pack_domain(
@@ -99,12 +109,12 @@ def _pack_domain(
         entries = sorted(_spool(spool, info, domain, patches_of(domain), settings.jpeg_quality))
         if not entries:
             raise UserError(f"The domain {domain!r} of {info.name} has no patches.")
-        return [
-            write_shard(
-                folder, domain, number, info.classes, (_load(spool, info, entries[i]) for i in part)
-            )
-            for number, part in enumerate(even_parts(len(entries), settings.patches))
+        shards = [
+            write_shard(folder, domain, n, info, (_load(spool, info, entries[i]) for i in part))
+            for n, part in enumerate(even_parts(len(entries), settings.patches))
         ]
+    targets = {entry.key: (entry.label, entry.fold) for entry in entries}
+    return [shard.with_targets(info, targets) for shard in shards]
 
 
 def _spool(
@@ -115,12 +125,13 @@ def _spool(
         image = patch.image
         if quality is not None and patch.extension != "jpg":
             image = encode(decode(image), quality)
-        about = json.dumps([domain, patch.label, patch.group]).encode()
+        label = patch.label if info.shards_hold_labels else None
+        about = json.dumps([domain, label, patch.group]).encode()
         content = hashlib.sha256(about + image).digest()
         copies[content] += 1
         key = hashlib.sha256(b"%b%d" % (content, copies[content])).hexdigest()[:20]
-        label = info.classes.index(patch.label)
-        yield _Spooled(key, patch.origin, label, patch.group, spool.tell(), len(image))
+        place = spool.tell(), len(image)
+        yield _Spooled(key, patch.origin, patch.label, patch.fold, patch.group, *place)
         spool.write(image)
         tick()
 
@@ -136,4 +147,5 @@ def _load(spool: IO[bytes], info: DatasetInfo, entry: _Spooled) -> Sample:
         size = "×".join(map(str, np.flip(image.shape[:2])))
         raise UserError(f"{entry.origin} is {size} px, but {info.name} has {info.size} px patches.")
     tick()
-    return Sample(entry.key, content, entry.label, entry.group, entry.origin, stain_row(image))
+    label = _in_shard(info, entry.label)
+    return Sample(entry.key, content, label, entry.group, entry.origin, stain_row(image))

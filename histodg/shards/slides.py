@@ -2,7 +2,7 @@
 
 import json
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -47,15 +47,23 @@ def slide_files(workspace: Workspace, index: Index) -> list[SlideFile]:
 
 
 def write_slides(
-    location: Location, info: DatasetInfo, slides: pd.DataFrame, **described: Any
+    location: Location,
+    info: DatasetInfo,
+    slides: pd.DataFrame,
+    targets: Mapping[str, tuple[str, str]] | None = None,
+    **described: Any,
 ) -> Description:
-    """`slides` has SLIDE_COLUMNS. Each domain is one shard."""
+    """Writes a shard for each domain. `slides` has SLIDE_COLUMNS.
+
+    `targets` has each key's label and fold as the source gives them, unless a `parent` has them.
+    """
 
     def write(folder: Path) -> list[Written]:
-        return [
-            _write_shard(ShardFile(folder, domain, 0, info.classes), info, rows.to_dict("records"))
+        shards = [
+            _write_shard(ShardFile(folder, domain, 0, info), info, rows.to_dict("records"))
             for domain, rows in slides[SLIDE_COLUMNS].groupby("domain", sort=False)
         ]
+        return [shard.with_targets(info, targets) for shard in shards] if targets else shards
 
     return write_variant(location, info, write, **described)
 

@@ -1,4 +1,4 @@
-"""Setting part of a domain aside for validation. A domain's split depends on that domain alone."""
+"""Dealing folds, and setting samples aside for validation. A split depends on its samples alone."""
 
 from dataclasses import dataclass
 
@@ -27,7 +27,8 @@ def split_version(location: Location, settings: SplitSettings) -> int:
     patient. Only the datasets that this touched have version 2, so that no other is trained again.
     """
     index = read_index(location)
-    if index.description.info.kind != "patches" or settings.by == "patch":
+    info = index.description.info
+    if info.kind != "patches" or not info.shards_hold_labels or settings.by == "patch":
         return 1
     for _, samples in index.patches[["domain", "label", "group"]].groupby("domain"):
         labels, groups = samples["label"].to_numpy(np.int64), samples["group"].to_numpy(str)
@@ -38,6 +39,29 @@ def split_version(location: Location, settings: SplitSettings) -> int:
         if not known.all() or _by_group(labels, groups, settings.validation, random) is None:
             return 2
     return 1
+
+
+def deal(sizes: NDArray[np.integer], count: int, needed: int | None = None) -> NDArray[np.int64]:
+    """Returns the fold of each site or patient. `sizes` has its samples in each stratum.
+
+    From the largest to the smallest, each joins the fold that has least of what it brings. Those
+    that have the `needed` stratum go first, so that every fold gets one.
+    """
+    shares = sizes / np.maximum(sizes.sum(0), 1)
+    shares = np.c_[shares, sizes.sum(1) / sizes.sum()]
+    lacking = np.zeros(len(sizes), bool) if needed is None else sizes[:, needed] == 0
+    folds, held = np.empty(len(sizes), np.int64), np.zeros((count, shares.shape[1]))
+    for unit in np.lexsort((-shares.sum(1), lacking)):
+        folds[unit] = (held @ shares[unit]).argmin()
+        held[folds[unit]] += shares[unit]
+    return folds
+
+
+def number_patients(groups: NDArray[np.str_]) -> NDArray[np.int64]:
+    """Numbers each sample's patient from 0. A sample of unknown group is a patient of its own."""
+    unknown, patients = groups == "", np.unique(groups, return_inverse=True)[1]
+    patients[unknown] = len(groups) + np.arange(unknown.sum())
+    return np.asarray(np.unique(patients, return_inverse=True)[1])
 
 
 def split_domain(
@@ -89,8 +113,7 @@ def split_bags(
             f"{domain} lacks the group of {unknown.sum():,} of its {len(groups):,} samples, so one "
             "patient can be on both sides of its split."
         )
-    patients = np.unique(groups, return_inverse=True)[1]
-    patients[unknown] = len(groups) + np.arange(unknown.sum())
+    patients = number_patients(groups)
     if unknown.all():
         aside = _by_patch(labels, fraction, random)
     elif (even := _by_group(labels, patients, fraction, random)) is not None:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import pandas as pd
@@ -69,23 +69,24 @@ def subsample(source: Index, location: Location, patches_per_shard: int) -> Desc
     kept: list[int] = []
     for (domain, label), of_class in source.patches.groupby(["domain", "label"]):
         count = max(round(info.small_fraction * len(of_class)), fewest)
-        random = np.random.default_rng(seed_from("small", domain, info.classes[label]))
+        random = np.random.default_rng(seed_from("small", domain, info.strata[label]))
         kept.extend(random.permutation(of_class.index.to_numpy())[:count])
-    sample, parent = source.patches.loc[sorted(kept)], source.description.fingerprint
+    sample = source.patches.loc[sorted(kept)]
+    parent: dict[str, Any] = {"derived_from": source.description.fingerprint, "parent": sample}
     small = info.model_copy(update={"name": info.name + SMALL_SUFFIX, "recipe": info.small_recipe})
     if info.kind == "slides":
-        return write_slides(location, small, sample, derived_from=parent)
+        return write_slides(location, small, sample, **parent)
     if info.kind == "bags":
         reader, about = BagReader(source), sample[SAMPLE_COLUMNS].itertuples(name=None)
         bags = (BagSample._make([*fields, reader.read(row)]) for row, *fields in about)
-        return write_bags(location, small, bags, derived_from=parent)
+        return write_bags(location, small, bags, **parent)
     jobs = [
         _Job(domain, number, rows.iloc[part])
         for domain, rows in sample.groupby("domain", sort=False)
         for number, part in enumerate(even_parts(len(rows), patches_per_shard))
     ]
     write = partial(_write_jobs, source, jobs, f"Sampling {small.name}", None, None)
-    return write_variant(location, small, write, derived_from=parent)
+    return write_variant(location, small, write, **parent)
 
 
 def normalize(source: Index, location: Location, normalization: Recipe) -> Description:
@@ -109,6 +110,7 @@ def normalize(source: Index, location: Location, normalization: Recipe) -> Descr
         location,
         info,
         partial(_write_jobs, source, jobs, title, normalizer, quality),
+        source.patches,
         variant=normalization.variant,
         variant_version=normalization.version,
         derived_from=source.description.fingerprint,
@@ -156,7 +158,7 @@ def _write_batch(
                 tick()
                 yield Sample(row.key, content, row.label, row.group, row.origin, stain)
 
-        written = write_shard(folder, job.domain, job.number, description.info.classes, samples())
+        written = write_shard(folder, job.domain, job.number, description.info, samples())
         return replace(written, passed_through=unchanged)
 
     return [write(job) for job in jobs]

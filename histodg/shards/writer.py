@@ -4,8 +4,8 @@ import io
 import json
 import tarfile
 import zlib
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import pandas as pd
 
-from histodg._util.files import atomic_directory, file_digest, slug
+from histodg._util.files import atomic_directory, digest, file_digest, slug
 from histodg._util.images import Image, extension_of
 from histodg.dataset import DatasetInfo
 from histodg.shards.index import (
@@ -24,6 +24,7 @@ from histodg.shards.index import (
     Description,
     Location,
     Shard,
+    target_columns,
 )
 from histodg.stain.estimate import Floats, StainEstimate, estimate_stains
 
@@ -45,6 +46,17 @@ class Written:
     rows: pd.DataFrame
     passed_through: int = 0
 
+    def with_targets(self, info: DatasetInfo, given: Mapping[str, tuple[str, str]]) -> "Written":
+        """Adds the columns that only the index holds. `given` has each key's label and fold."""
+        if info.shards_hold_labels:
+            return self
+        labels, folds = zip(*map(given.__getitem__, self.rows["key"]), strict=True)
+        encoded = zip(*map(info.target.encode, labels), strict=True)
+        columns: dict[str, object] = dict(zip(info.target.columns, encoded, strict=True))
+        if info.design == "given folds":
+            columns["fold"] = folds
+        return replace(self, rows=self.rows.assign(**columns))
+
 
 def stain_row(image: Image) -> Floats:
     """Estimated once here, so that StainAug does not at every use."""
@@ -55,8 +67,8 @@ def stain_row(image: Image) -> Floats:
 class ShardFile:
     """One tar that is being written, with the same bytes on any machine."""
 
-    def __init__(self, folder: Path, domain: str, number: int, classes: Sequence[str]) -> None:
-        self.folder, self.domain, self.classes = folder, domain, classes
+    def __init__(self, folder: Path, domain: str, number: int, info: DatasetInfo) -> None:
+        self.folder, self.domain, self.info = folder, domain, info
         self.path = folder / slug(domain) / f"{number:06d}.tar"
 
     def __enter__(self) -> Self:
@@ -80,8 +92,11 @@ class ShardFile:
         return offset
 
     def add_label(self, key: str, label: int, group: str, **more: object) -> None:
-        about = {"domain": self.domain, "label": self.classes[label], "group": group, **more}
-        self.add(key, "cls", str(label).encode())
+        about: dict[str, object] = {"domain": self.domain}
+        if self.info.shards_hold_labels:
+            about["label"] = self.info.classes[label]
+            self.add(key, "cls", str(label).encode())
+        about |= {"group": group, **more}
         self.add(key, "json", json.dumps(about).encode())
 
     def written(self, rows: pd.DataFrame) -> Written:
@@ -97,10 +112,10 @@ class ShardFile:
 
 
 def write_shard(
-    folder: Path, domain: str, number: int, classes: Sequence[str], samples: Iterable[Sample]
+    folder: Path, domain: str, number: int, info: DatasetInfo, samples: Iterable[Sample]
 ) -> Written:
     rows, stains = [], []
-    with ShardFile(folder, domain, number, classes) as shard:
+    with ShardFile(folder, domain, number, info) as shard:
         for sample in samples:
             offset = shard.add(sample.key, extension_of(sample.image), sample.image)
             shard.add_label(sample.key, sample.label, sample.group)
@@ -116,15 +131,23 @@ def write_variant(
     location: Location,
     info: DatasetInfo,
     write_shards: Callable[[Path], list[Written]],
+    parent: pd.DataFrame | None = None,
     **described: Any,
 ) -> Description:
-    """Have the shards written into a folder, index them, and only then put both in place."""
+    """Have the shards written into a folder, index them, and only then put both in place.
+
+    `parent` is the index of the shards that these are made from, which has the samples' targets.
+    """
     describe = partial(Description, info=info, **described)
     # The index appears last, and is what marks a variant as complete.
     with atomic_directory(location.index) as index, atomic_directory(location.shards) as folder:
         written = write_shards(folder)
         tables = [w.rows.assign(shard=n) for n, w in enumerate(written)]
         table = pd.concat(tables) if tables else pd.DataFrame(columns=SAMPLE_COLUMNS)
+        if tables and not info.shards_hold_labels:
+            table = _with_strata(table, info, parent)
+            targets = table[target_columns(info)].to_numpy(object).tolist()
+            describe = partial(describe, targets=digest([info.target_kind, targets]))
         table.to_parquet(index / PATCHES_FILE, index=False, compression="zstd")
         passed = dict.fromkeys(info.domains, 0)
         for part in written:
@@ -136,3 +159,13 @@ def write_variant(
         )
         description.write(index / DESCRIPTION_FILE)
     return description
+
+
+def _with_strata(
+    table: pd.DataFrame, info: DatasetInfo, parent: pd.DataFrame | None
+) -> pd.DataFrame:
+    """Fills in `label`. A number's strata are thirds of the whole dataset, so this comes last."""
+    if parent is None:
+        return table.assign(label=info.target.strata(info.target.truth(table)))
+    targets = parent.set_index("key").loc[table["key"], target_columns(info)]
+    return table.assign(**{name: targets[name].to_numpy() for name in targets})

@@ -13,7 +13,7 @@ from histodg._util.options import flag
 from histodg._util.progress import say
 from histodg._util.yaml_text import yaml_value
 from histodg.config import load_settings
-from histodg.dataset import SMALL_SUFFIX
+from histodg.dataset import SMALL_SUFFIX, DatasetInfo
 from histodg.errors import UserError, unknown
 from histodg.sources.bags.survey import find_bags, find_labelled_slides
 from histodg.sources.fingerprint import Source, Tiling, format_counts
@@ -194,6 +194,20 @@ def _tiling(request: ReadRequest) -> Tiling:
     return Tiling(**fields)
 
 
+def _held_out(info: DatasetInfo) -> str:
+    """Say how a sweep will hold this dataset's samples out."""
+    sites = len(info.domains)
+    if info.design == "in turn":
+        return "Each domain is held out in turn."
+    if info.design == "site folds":
+        return f"Its {sites} sites are dealt whole into folds, as some are small or they are many."
+    if info.design == "patient folds":
+        return "With one site, folds of patients are held out, and no new site is tested."
+    if sum(map(len, info.folds.values())) > sites:
+        return "The table's folds are held out. A site lies in several, so no new site is tested."
+    return f"The table's {len(info.folds)} folds of whole sites are held out."
+
+
 def summary(workspace: Workspace, source: Source) -> str:
     """Describe a dataset that was just added, and say what to type next."""
     info, slides = source.info, source.kind == "slides"
@@ -202,7 +216,7 @@ def summary(workspace: Workspace, source: Source) -> str:
         facts.append(f"from tiles of {source.tiling.tile} px at {source.tiling.mpp:g} µm/px")
     if source.mpp:
         facts.append(f"{source.mpp:.3g} µm/px")
-    facts.append(f"positive class {info.positive}" if info.positive else "macro F1")
+    facts.append(info.target.description)
     if source.skipped:
         listed = os.path.relpath(left_out_file(workspace, info.name))
         facts.append(f"{len(source.skipped):,} left out (listed in {listed})")
@@ -212,7 +226,8 @@ def summary(workspace: Workspace, source: Source) -> str:
         sweep += f" -d {info.name}"
     lines += [
         format_counts(source.counts, source.groups, not slides, unit),
-        f"\nRegistered {info.name} and {info.name}{SMALL_SUFFIX}: {', '.join(facts)}. Next:",
+        f"\nRegistered {info.name} and {info.name}{SMALL_SUFFIX}: {', '.join(facts)}.",
+        f"{_held_out(info)} Next:",
         f"  histodg inspect {info.name}",
         f"  {sweep}",
     ]

@@ -8,6 +8,7 @@ from pathlib import Path
 from histodg._util.files import write_text
 from histodg._util.progress import counted, say
 from histodg._util.wording import listing
+from histodg.dataset import Design
 from histodg.errors import UserError
 from histodg.sources.bags.slide_names import without_suffix
 from histodg.sources.entry import LISTED, Entry, bullets, indented
@@ -23,23 +24,28 @@ def refuse_unless(allowed: bool, problem: str, remedy: str) -> None:
     say(f"warning: {problem.rstrip()}")
 
 
-def check_counts(counts: Counts, allowed: Allowed) -> None:
-    """Refuse domains and classes with which holding out a domain would measure nothing."""
+def check_counts(counts: Counts, allowed: Allowed, design: Design = "in turn") -> None:
+    """Refuse domains and classes with which a study of this design would measure nothing."""
     if allowed.any_design:
         return
     classes = list(next(iter(counts.values()), {}))
-    if len(counts) < 2:
+    if len(counts) < 2 and design == "in turn":
         raise UserError(
             "The benchmark holds out one domain and trains on the others, so it needs two or "
-            f"more, and there is only {', '.join(counts)}. Add another site, scanner or organ. "
-            "With folders, give the one that holds <domain>/<class>/."
+            f"more, and there is only {', '.join(counts)}."
         )
     if len(classes) < 2:
         raise UserError(
             f"A classifier needs two or more classes, and there is only {', '.join(classes)}. "
             "Add samples of another class."
         )
+    if len(counts) == 1:
+        _require_classes_of_several(next(iter(counts.values())))
+        return
     _require_recurring_classes(counts, classes)
+    if design != "in turn":
+        _require_one_spelling(counts, classes, allowed)
+        return
     lacking = [
         f"{domain} has no {listing(absent, 8)}"
         for domain, row in counts.items()
@@ -52,6 +58,39 @@ def check_counts(counts: Counts, allowed: Allowed) -> None:
             f"can guess the class from the domain:{indented(lacking)}",
             f"{_likely_cause(counts)} If these domains really lack the classes, go on with "
             "--allow-missing-class, or leave a rare class out with --map CLASS=exclude.",
+        )
+
+
+def _require_classes_of_several(sizes: dict[str, int]) -> None:
+    if 2 * len(lone := [name for name, size in sizes.items() if size < 2]) > len(sizes):
+        raise UserError(
+            f"{len(lone):,} of the {len(sizes):,} labels have one sample each ({listing(lone, 6)}), "
+            "so no model could learn them and be tested on them. An id or free text is no class. "
+            "--column label=COLUMN names another column."
+        )
+
+
+def _require_one_spelling(counts: Counts, classes: list[str], allowed: Allowed) -> None:
+    """A small site may lack a class. But not every site, and none may have its own name for one."""
+    having = {name: [domain for domain, row in counts.items() if row[name]] for name in classes}
+    renamed = [
+        f"{domain} has no {listing(absent, 8)}, and no other domain has its {listing(own, 8)}"
+        for domain, row in counts.items()
+        if (own := [name for name in classes if having[name] == [domain]])
+        and (absent := [name for name in classes if not row[name]])
+    ]
+    if renamed:
+        refuse_unless(
+            allowed.missing_class,
+            f"A class may have another name in some domain:{bullets(renamed)}",
+            f"{_likely_cause(counts)} --map NAME=CLASS merges two labels. If they really are other "
+            "classes, go on with --allow-missing-class.",
+        )
+    if all(sum(map(bool, row.values())) == 1 for row in counts.values()):
+        refuse_unless(
+            allowed.missing_class,
+            "Every domain has only one class, so a model could score by recognizing the domain.\n",
+            f"{_likely_cause(counts)} To go on all the same, add --allow-missing-class.",
         )
 
 
@@ -156,6 +195,7 @@ _CONSEQUENCES = {
     "labels": "",
     "domains": ", so a held-out domain would not be unseen",
     "patients": ", so a model could be validated on what it was trained on",
+    "folds": ", so a model would be tested on what it was trained on",
 }
 
 
@@ -197,7 +237,8 @@ def conflicting_copies(
 
 
 def _value(entry: Entry, kind: str) -> str:
-    return {"labels": entry.label, "domains": entry.domain, "patients": entry.group}[kind]
+    values = entry.label, entry.domain, entry.group, entry.fold
+    return dict(zip(_CONSEQUENCES, values, strict=True))[kind]
 
 
 def _conflict(same: list[Entry], request: ReadRequest) -> str | None:

@@ -38,6 +38,10 @@ ROWS_SAMPLED = 5000
 COLUMNS_SHOWN = 50
 MOST_CATEGORIES = 50
 
+OTHER_TARGETS = (
+    "To predict a number in place of a label, give --column value=COLUMN. For survival, give "
+    "--column time=COLUMN --column event=COLUMN."
+)
 _HINTS = {
     "label": "label|class|diagnos|grade|type|target|tumou?r|majority|truth",
     "domain": "site|cent|hospital|scanner|lab(?!el)|source|provider|cohort|organ|__split__",
@@ -182,7 +186,11 @@ def _advice(header: Header, values: Values, columns: Mapping[str, str], command:
         if fitting:
             lines.append(f"The {role} could be in: {listing([*hinted, *fitting], 12)}.")
         elif role == "label":
-            lines.append("No column holds classes. A time, a survival or a number is no label.")
+            lines.append("No column holds classes.")
+    if "label" in header.missing:
+        lines.append(OTHER_TARGETS)
+    if "domain" in header.missing:
+        lines.append("If all samples are of one site, give --column domain=none.")
     options = [column_option(role, value) for role, value in named.items()]
     if set(header.missing) & set(_SUFFIXES) and "--files" not in command:
         options.append("--files FOLDER")

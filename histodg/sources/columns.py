@@ -3,13 +3,14 @@
 import re
 import shlex
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from histodg._util.wording import listing
 from histodg.errors import UserError, unknown
 from histodg.sources.labels import is_missing
 from histodg.sources.table import Rows, possible_headers
+from histodg.targets.base import TARGETS
 
 # The names of each column, without case and punctuation. The first line that matches is used,
 # unless another column fits as well and holds something else.
@@ -83,12 +84,27 @@ FILE_COLUMNS = {
 }
 """The roles in a table of files that need no labels."""
 OPTIONAL = ("group", "mpp")
+_KINDS = {target.columns: kind for kind, target in reversed(TARGETS.items())}
+TARGET_ROLES = [role for roles in _KINDS for role in roles]
+"""Of these only `label` is found by a column's name. The others, like `fold`, must be named."""
+ONLY_SITE = "site"
+"""The domain of all samples, under `--column domain=none`."""
 _IN_SLIDE_TABLES = {"path": "slide", "mask": "annotation"}
 _FIELD = re.compile(r"\{([^{}:]+)(?::([^{}]*))?\}")
 
 
 def column_key(cell: str) -> str:
     return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", cell).casefold())
+
+
+def target_kind_of(roles: Collection[str]) -> str:
+    """Return the kind of target that columns of these roles hold."""
+    named = {role for role in roles if role in TARGET_ROLES} or {"label"}
+    for columns, kind in _KINDS.items():
+        if named == set(columns):
+            return kind
+    choices = "; ".join(" and ".join(columns) for columns in reversed(_KINDS))
+    raise UserError(f"--column names {' and '.join(sorted(named))}. A target is one of: {choices}.")
 
 
 def column_option(role: str, value: str) -> str:
@@ -192,16 +208,18 @@ class Header:
     def roles(self) -> dict[str, Template]:
         return {role: Template(((at[0], ""),)) for role, at in self.matches.items()} | self.given
 
+    def unused(self) -> list[int]:
+        """Return the places of the table's own columns that have no role."""
+        used = {place for template in self.roles().values() for place, _ in template.fields}
+        return [at for at, c in enumerate(self.cells) if c and at not in used and not is_derived(c)]
+
     def notes(self) -> list[str]:
         notes = [
             f"Read the column {self.cells[places[0]]!r} as {role}."
             for role, places in self.matches.items()
             if column_key(self.cells[places[0]]) != role
         ]
-        used = {place for template in self.roles().values() for place, _ in template.fields}
-        unused = [
-            c for at, c in enumerate(self.cells) if c and at not in used and not is_derived(c)
-        ]
+        unused = [self.cells[place] for place in self.unused()]
         # An unknown name for the group would otherwise lose the groups without a word.
         if unused and self.labelled:
             notes.append(f"Columns that are not used: {listing(unused, 30)}.")
@@ -229,9 +247,9 @@ def table_kinds(columns: Mapping[str, str]) -> list[bool]:
     """Tell from the named roles whether the table may be of patches (False) or slides (True)."""
     _require_known_roles(columns)
     kinds = []
-    if set(columns) <= set(PATCH_COLUMNS):
+    if set(columns) <= {*PATCH_COLUMNS, *TARGET_ROLES, "fold"}:
         kinds.append(False)
-    if "label" not in columns:
+    if set(columns).isdisjoint(TARGET_ROLES):
         kinds.append(True)
     if not kinds:
         raise UserError(
@@ -242,7 +260,7 @@ def table_kinds(columns: Mapping[str, str]) -> list[bool]:
 
 
 def _require_known_roles(columns: Mapping[str, str]) -> None:
-    roles = [*(PATCH_COLUMNS | SLIDE_COLUMNS), "mask"]
+    roles = list(dict.fromkeys([*PATCH_COLUMNS, *SLIDE_COLUMNS, *TARGET_ROLES, "mask", "fold"]))
     for role in columns:
         if role not in roles:
             raise UserError(f"--column: {unknown('role', role, roles)}")
@@ -251,7 +269,11 @@ def _require_known_roles(columns: Mapping[str, str]) -> None:
 def as_header(number: int, cells: list[str], columns: Mapping[str, str], of_slides: bool) -> Header:
     """Read a row as the header of a table of labels, or of one of annotated slides."""
     if not of_slides:
-        return _match_roles(number, cells, columns, PATCH_COLUMNS)
+        has_labels = target_kind_of(columns) == "classes"
+        known = {
+            role: names for role, names in PATCH_COLUMNS.items() if has_labels or role != "label"
+        }
+        return _match_roles(number, cells, columns, known)
     named = {_IN_SLIDE_TABLES.get(role, role): value for role, value in columns.items()}
     return _match_roles(number, cells, named, SLIDE_COLUMNS)
 
@@ -272,7 +294,9 @@ def _match_roles(
 ) -> Header:
     given, absent = {}, []
     for role, value in named.items():
-        if role in OPTIONAL and value.lower() == "none" and value not in cells:
+        if role in (*OPTIONAL, "domain") and value.lower() == "none" and value not in cells:
+            if role == "domain":
+                given[role] = Template((), (ONLY_SITE,))
             continue
         try:
             given[role] = Template.parse(value, cells)

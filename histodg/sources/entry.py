@@ -39,6 +39,10 @@ class Entry:
     """How many bits of a 16-bit image are in use, if not all."""
     slide: str = ""
     """Where a whole slide is the sample: its name, without the file's suffix."""
+    fold: str = ""
+    """The fold that the table gives it, as in "fold 2"."""
+    other: dict[str, str] | None = None
+    """The row's cells that have no role, by their columns. Reports make subgroups of them."""
 
     @property
     def name(self) -> str:

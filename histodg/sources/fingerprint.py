@@ -62,7 +62,7 @@ def content_digest(entries: Iterable[Entry]) -> str:
     for e in entries:
         fields = [e.sha256, e.domain, e.label, e.group, e.mpp, e.centre, e.annotation_sha256]
         # Later fields count only where they are set, so that earlier datasets keep their digests.
-        line = json.dumps([*fields, *filter(None, (e.bits, e.slide))])
+        line = json.dumps([*fields, *filter(None, (e.bits, e.slide, e.fold))])
         total += int.from_bytes(hashlib.sha256(line.encode()).digest())
     return hashlib.sha256(str(total).encode()).hexdigest()[:32]
 

@@ -127,6 +127,10 @@ class LabelMap:
             self.left_out[tidy(where)] = f"--map leaves out the label {label!r}"
         return self._known[label]
 
+    def unmapped(self) -> list[str]:
+        """List the labels that were seen, and that `--map` says nothing of."""
+        return [label for label in self.uses if self._target(label) is None]
+
     def is_missing(self, name: str) -> bool:
         """Tell whether a class is a stand-in. One that the user asked for is not."""
         return is_missing(name, "label") and name not in (*self.targets.values(), self.others)
@@ -155,5 +159,6 @@ class LabelMap:
             lines = [
                 f"{label!r} ({counted(count, noun)}): {self._known[label] or 'left out'}"
                 for label, count in sorted(self.uses.items())
+                if len(self.uses) <= LABELS_SHOWN or self._known[label] != label
             ]
             say(f"Labels, and their classes:{indented(lines, LABELS_SHOWN).rstrip()}")

@@ -44,6 +44,14 @@ def left_out_file(workspace: Workspace, name: str) -> Path:
     return workspace.local / "sources" / name / "left-out.csv"
 
 
+def count_left_out(workspace: Workspace, source: Source) -> int:
+    """Counts what `add` left out. Only its own machine knows what was left out on purpose."""
+    table = left_out_file(workspace, source.info.name)
+    if not table.is_file():
+        return source.left_out + len(source.skipped)
+    return len(list(csv.reader(io.StringIO(table.read_text("utf-8"))))) - 1
+
+
 def write_fingerprint(workspace: Workspace, source: Source) -> None:
     """Writes the fingerprint for git, and keeps the names of what was left out on this machine."""
     write_left_out(workspace, source)

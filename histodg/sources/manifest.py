@@ -12,16 +12,18 @@ from pathlib import Path
 from histodg._util.progress import counted, say
 from histodg._util.wording import listing
 from histodg.errors import UserError
-from histodg.sources import limits
+from histodg.sources import limits, outcomes
 from histodg.sources.bags.slide_names import may_be_whole_slide
-from histodg.sources.column_advice import missing_roles, settle_roles
+from histodg.sources.column_advice import OTHER_TARGETS, missing_roles, settle_roles
 from histodg.sources.columns import (
     SLIDE_NAMES,
+    TARGET_ROLES,
     Header,
     Template,
     as_header,
     column_key,
     find_header,
+    target_kind_of,
 )
 from histodg.sources.entry import Entry, bullets, indented
 from histodg.sources.folders import is_image
@@ -69,7 +71,10 @@ def _slide_columns(header: Header, columns: Mapping[str, str]) -> list[str]:
             return []
         return [cell for cell in header.cells if column_key(cell) in SLIDE_NAMES]
     annotated = "annotation" in as_header(header.row, header.cells, {}, of_slides=True).matches
-    if "label" in header.missing or (annotated and "label" not in columns):
+    named = as_header(
+        header.row, header.cells, {r: columns[r] for r in TARGET_ROLES if r in columns}, False
+    )
+    if "label" in named.missing or (annotated and not named.given):
         return []
     return [columns["slide"]]
 
@@ -86,7 +91,7 @@ def _first_values(header: Header, read: Read, column: str) -> list[str]:
     return values
 
 
-_NEEDED = ("path", "slide", "domain", "label")
+_NEEDED = ("path", "slide", "domain", "label", "fold")
 """Every row must have these. A slide may have no annotation."""
 _STANDS = "stands for a missing value"
 
@@ -200,20 +205,30 @@ def read_entries(
     title: str, header: Header, rows: Rows, labels: LabelMap, locate: Locate
 ) -> list[Entry]:
     """Make an entry of each row that `--map` keeps, or refuse all the bad rows at once."""
-    roles = header.roles()
+    roles, unused = header.roles(), header.unused() if header.labelled else []
+    kind = target_kind_of(roles)
     entries, problems, stand_ins = [], [], []
     for number, cells in rows:
         if number <= header.row or cells == header.cells or is_filler(cells):
             continue
         try:
             values = _values(cells, roles, header)
-            label = labels(values.get("label", ""), f"{title}, row {number}")
-            if label is None:
+            cell = (
+                values.get("label", "") if kind == "classes" else outcomes.cell_to_map(kind, values)
+            )
+            if (label := labels(cell, f"{title}, row {number}")) is None:
                 continue
-            if "label" in values:
+            if kind != "classes":
+                if is_missing(cell, "label"):
+                    role = next(role for role in TARGET_ROLES if values.get(role) == cell)
+                    raise _NoLabel(f"the {role} {cell!r} {_STANDS}", cell)
+                values["label"] = outcomes.label_of(kind, values, label)
+            elif "label" in values:
                 values["label"] = label
             _require_present(values, cells, labels)
             entries.append(_entry(number, values, locate))
+            other = {header.cells[at]: sys.intern(cells[at]) for at in unused if at < len(cells)}
+            entries[-1].other = other or None
         except ValueError as problem:
             problems.append(f"row {number}: {problem}")
             if isinstance(problem, _NoLabel):
@@ -221,7 +236,8 @@ def read_entries(
     if problems:
         # A column of ages is refused as such, and not for its gaps.
         _require_classes(title, header, entries)
-        raise _unusable(title, problems, stand_ins)
+        advice = outcomes.advice_on_events(labels) if "event" in roles else ""
+        raise _unusable(title, problems, stand_ins, advice)
     return entries
 
 
@@ -231,6 +247,8 @@ def finish(title: str, entries: list[Entry], header: Header, labels: LabelMap) -
         raise UserError(f"{title} has a header and no rows. Add a row for each file.")
     names = list({entry.label for entry in entries})
     _require_classes(title, header, entries)
+    if event := header.given.get("event"):
+        outcomes.require_plain_events(title, header.cells[event.fields[0][0]], labels)
     labels.report("patch" if all(e.column or is_image(e.path) for e in entries[:1]) else "row")
     if dashes := [entry for entry in entries if is_lone_dash(entry.label, names)]:
         raise _unusable(title, [f"{e.where}: the label '-' {_STANDS}" for e in dashes], ["-"])
@@ -247,14 +265,16 @@ def _require_classes(title: str, header: Header, entries: Sequence[Entry]) -> No
     if is_measurement(column, values):
         raise UserError(
             f"{title}: {column} holds {len(values):,} different numbers ({listing(values, 4)}), "
-            "so it is a measurement or an id, and not a class. histodg predicts classes only. "
-            "Name a column of classes with --column label=COLUMN, or add one that puts these "
-            "numbers into a few ranges. If they are codes, name them with --map CODE=CLASS."
+            f"so it is a measurement or an id, and not a class. {OTHER_TARGETS} Or name a column of "
+            "classes with --column label=COLUMN. If these are codes, name them with --map "
+            "CODE=CLASS."
         )
 
 
-def _unusable(title: str, problems: list[str], stand_ins: Sequence[str]) -> UserError:
-    remedy = "Mend or delete them."
+def _unusable(
+    title: str, problems: list[str], stand_ins: Sequence[str], advice: str = ""
+) -> UserError:
+    remedy = f"Mend or delete them.{advice}"
     if stand_ins:
         options = " ".join(map_option(label, EXCLUDE) for label in dict.fromkeys(stand_ins))
         remedy += f" To leave out the rows without a label, add:\n  {options}"
@@ -290,6 +310,8 @@ def _require_present(values: dict[str, str], cells: list[str], labels: LabelMap)
         raise _NoLabel(f"the label {values['label']!r} {_STANDS}", values["label"])
     if is_missing(values["domain"], "domain"):
         raise ValueError(f"the domain {values['domain']!r} {_STANDS}")
+    if "fold" in values and is_missing(values["fold"], "label"):
+        raise ValueError(f"the fold {values['fold']!r} {_STANDS}")
 
 
 def _entry(row: int, values: dict[str, str], locate: Locate) -> Entry:
@@ -304,6 +326,9 @@ def _entry(row: int, values: dict[str, str], locate: Locate) -> Entry:
         row=row,
         annotation=locate(annotation, "annotation") if annotation else "",
     )
+    if "fold" in values:
+        name = re.sub(r"^fold_?(?=.)", "", class_name(values["fold"]))
+        entry.fold = sys.intern(f"fold {name}")
     if entry.annotation == entry.path and is_image(entry.path):
         raise ValueError(f"the annotation {annotation!r} leads to the slide itself")
     return entry

@@ -70,9 +70,9 @@ def class_names(labels: Iterable[str]) -> dict[str, str]:
     return {label: kept[squashed(label)] for label in spellings}
 
 
-def unify_spelling(entries: Sequence[Entry]) -> None:
+def unify_spelling(entries: Sequence[Entry], of_labels: bool = True) -> None:
     """Merge labels, and domains, that differ only in how they were typed."""
-    labels = class_names(entry.label for entry in entries)
+    labels = class_names(entry.label for entry in entries) if of_labels else {}
     commonest: dict[str, str] = {}
     typed = Counter(entry.domain for entry in entries)
     domains = {
@@ -87,7 +87,7 @@ def unify_spelling(entries: Sequence[Entry]) -> None:
             if len(spellings) > 1:
                 say(f"note: Read {', '.join(spellings)} as one {kind}, {name}.")
     for entry in entries:
-        entry.label, entry.domain = labels[entry.label], domains[entry.domain]
+        entry.label, entry.domain = labels.get(entry.label, entry.label), domains[entry.domain]
 
 
 def positive_class(classes: Sequence[str], named: str | None) -> str | None:

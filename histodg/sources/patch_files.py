@@ -2,20 +2,24 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from operator import attrgetter
 from pathlib import Path
 
 from histodg._util.progress import counted, say
 from histodg.dataset import DatasetInfo, Patch
 from histodg.errors import UserError
 from histodg.sources import names
-from histodg.sources.checks import check_counts, check_groups, check_unreadable, conflicting_copies
+from histodg.sources.checks import check_groups, check_unreadable, conflicting_copies
+from histodg.sources.design import layout_of
 from histodg.sources.entry import Entry, bullets
-from histodg.sources.fingerprint import Source, content_digest, count_groups, tabulate
+from histodg.sources.fingerprint import Source, content_digest, count_groups
 from histodg.sources.folders import root_of
 from histodg.sources.images import as_patch, assign_bits
 from histodg.sources.listing import Listing, origin
 from histodg.sources.request import Found, ReadRequest
 from histodg.sources.scanning import checked_contents, look_at_all
+
+_roles = attrgetter("domain", "label", "group", "fold")
 
 Shapes = Counter[tuple[int, int, float | None]]
 """How many images have each width, height and µm/px."""
@@ -28,23 +32,19 @@ def find_patches(
     root = root_of(given)
     entries = tidied(request, entries)
     # What needs no image is checked first, so that the user does not wait to be refused.
-    counts = tabulate((entry.domain, entry.label) for entry in entries)
-    check_counts(counts, request.allowed)
-    request.positive_among(_classes(entries))
+    layout = layout_of(request, entries, published=published)
+    request.positive_among(layout.fields["classes"])
     check_groups(entries, request.allowed)
     _check_scales(request, given, entries)
 
     entries, shapes, skipped, corrected = scan_patches(request, given, entries, published)
     if skipped:
-        counts = tabulate((entry.domain, entry.label) for entry in entries)
-        check_counts(counts, request.allowed)
+        layout = layout_of(request, entries, published=published)
     size, mpp = _size_and_scale(request, shapes)
-    classes = _classes(entries)
     info = DatasetInfo(
         name=request.name,
-        domains=list(counts),
-        classes=classes,
-        positive=request.positive_among(classes),
+        positive=request.positive_among(layout.fields["classes"]),
+        **layout.fields,
         size=size,
         from_tcga=names.from_tcga(entries),
     )
@@ -52,7 +52,7 @@ def find_patches(
         kind="patches",
         info=info,
         digest=content_digest(entries),
-        counts=counts,
+        counts=layout.counts,
         groups=count_groups(entries),
         mpp=mpp,
         allowed=request.allowed,
@@ -67,7 +67,7 @@ def patches(listing: Listing, domain: str) -> Iterator[Patch]:
     for entry, content in checked_contents(listing, domain):
         field = size * mpp / entry.mpp if mpp and entry.mpp else None
         patch = as_patch(content, size, field, entry.bits or 16)
-        yield Patch(*patch, entry.label, entry.group, patch_origin(entry))
+        yield Patch(*patch, entry.label, entry.group, patch_origin(entry), entry.fold)
 
 
 def patch_origin(entry: Entry) -> str:
@@ -77,13 +77,9 @@ def patch_origin(entry: Entry) -> str:
     return origin(entry.name)
 
 
-def _classes(entries: list[Entry]) -> list[str]:
-    return sorted({entry.label for entry in entries})
-
-
 def tidied(request: ReadRequest, entries: list[Entry]) -> list[Entry]:
     """Give each label, domain and patient one spelling, and each sample one row."""
-    names.unify_spelling(entries)
+    names.unify_spelling(entries, of_labels=request.has_classes)
     names.assign_groups(entries, request.group_pattern)
     return without_repeated_rows(entries)
 
@@ -93,7 +89,7 @@ def without_repeated_rows(entries: list[Entry]) -> list[Entry]:
     kept, repeated = [], []
     for e in entries:
         seen = e if e.column else first.setdefault(e.path, e)
-        if seen is not e and (seen.domain, seen.label, seen.group) == (e.domain, e.label, e.group):
+        if seen is not e and _roles(seen) == _roles(e):
             repeated.append(e)
         else:
             kept.append(e)

@@ -9,11 +9,12 @@ from typing import Any, Literal
 from pydantic import TypeAdapter, ValidationError
 
 from histodg._util.options import declared_options, flag
-from histodg.errors import UserError, unknown
+from histodg.errors import DamagedFile, UserError, unknown
 from histodg.sources.archives import unpack_folder
+from histodg.sources.columns import TARGET_ROLES, target_kind_of
 from histodg.sources.entry import Entry
 from histodg.sources.fingerprint import Allowed, Source
-from histodg.sources.names import positive_class
+from histodg.sources.names import positive_class, squashed
 from histodg.sources.options import FOR_SLIDES, AddOptions, Assignments
 from histodg.workspace import Workspace
 
@@ -31,6 +32,8 @@ class Scoring:
     """Whether every sample needs a label. Otherwise no label is read."""
     takes: Literal["patches", "slides", "features"] = "patches"
     """What the model was fitted on. That decides where a folder holds several kinds of file."""
+    roles: tuple[str, ...] = ("label",)
+    """The roles of the columns that hold the model's target."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +45,8 @@ class ReadRequest:
     """The folder in which archives are unpacked."""
     size: int | None = None
     positive: str | None = None
+    order: tuple[str, ...] = ()
+    """The grades from the lowest, as they were typed."""
     mpp: float | None = None
     group_pattern: str | None = None
     allowed: Allowed = field(default_factory=Allowed)
@@ -73,14 +78,30 @@ class ReadRequest:
         """The file that lists the unreadable samples, when they are too many for a message."""
         return None
 
+    @property
+    def target_kind(self) -> str:
+        return "grades" if self.order else target_kind_of(self.columns)
+
+    @property
+    def has_classes(self) -> bool:
+        return target_kind_of(self.columns) == "classes"
+
     def positive_among(self, classes: Sequence[str]) -> str | None:
-        return None if self.scoring else positive_class(classes, self.positive)
+        if self.scoring or self.target_kind != "classes":
+            return None
+        return positive_class(classes, self.positive)
+
+    def was_in_turn(self, domains: list[str]) -> bool:
+        """Tells whether the dataset is registered, and these domains are held out in turn there."""
+        return False
 
     @staticmethod
     def to_score(
         scoring: Scoring, unpack_into: Path, options: Mapping[str, object]
     ) -> "ReadRequest":
         fields = _fields(options)
+        if scoring.labelled:
+            fields["columns"] = _columns_of_target(scoring.roles, fields["columns"])
         fields["allowed"] = fields["allowed"].model_copy(update={"any_design": True})
         return ReadRequest(name=scoring.domain, unpack_into=unpack_into, scoring=scoring, **fields)
 
@@ -95,10 +116,31 @@ class AddRequest(ReadRequest):
     def unreadable_list(self) -> Path:
         return self.workspace.local / "sources" / self.name / "unreadable.txt"
 
+    def was_in_turn(self, domains: list[str]) -> bool:
+        """A dataset that is added again keeps its design, and so its runs."""
+        try:
+            info = Source.read(self.workspace.source(self.name)).info
+        except (FileNotFoundError, DamagedFile):
+            return False
+        return (info.design, info.domains, info.target_kind) == (
+            "in turn",
+            domains,
+            self.target_kind,
+        )
+
     @classmethod
     def of(cls, workspace: Workspace, name: str, options: AddOptions) -> "AddRequest":
         unpack_into = unpack_folder(workspace)
-        return cls(workspace=workspace, name=name, unpack_into=unpack_into, **_fields(options))
+        request = cls(workspace=workspace, name=name, unpack_into=unpack_into, **_fields(options))
+        if request.order and not request.has_classes:
+            raise UserError(
+                "--order is for labels, and a value or a time has its own. Leave it out."
+            )
+        if request.positive is not None and request.target_kind != "classes":
+            raise UserError(
+                f"--positive is for two classes, not for {request.target_kind}. Leave it out."
+            )
+        return request
 
 
 @dataclass(frozen=True)
@@ -115,6 +157,7 @@ def _fields(options: Mapping[str, object]) -> dict[str, Any]:
     return {
         "size": given.get("size"),
         "positive": str(given["positive"]) if "positive" in given else None,
+        "order": _grades(given.get("order", ())),
         "mpp": given.get("mpp"),
         "group_pattern": given.get("group_pattern"),
         "allowed": Allowed(
@@ -135,6 +178,23 @@ def _fields(options: Mapping[str, object]) -> dict[str, Any]:
         "synthetic": given.get("synthetic", False),
         "for_slides": {option: given[option] for option in FOR_SLIDES if option in given},
     }
+
+
+def _grades(given: Sequence[object] | str) -> tuple[str, ...]:
+    texts = [given] if isinstance(given, str) else map(str, given)
+    grades = tuple(filter(None, (name.strip() for text in texts for name in text.split(","))))
+    if given and not 1 < len(set(map(squashed, grades))) == len(grades):
+        raise UserError("--order takes two or more grades, each once, as in --order G1,G2,G3.")
+    return grades
+
+
+def _columns_of_target(roles: tuple[str, ...], named: dict[str, str]) -> dict[str, str]:
+    """Makes sure that cases are read with the model's kind of target."""
+    if others := [role for role in named if role in TARGET_ROLES and role not in roles]:
+        raise UserError(
+            f"--column names the {others[0]}, but the model's target is in {' and '.join(roles)}."
+        )
+    return {role: role for role in roles if role != "label"} | named
 
 
 def parse_bits(given: int | Assignments | None) -> dict[str, int]:

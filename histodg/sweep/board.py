@@ -26,14 +26,14 @@ LONGEST_PAUSE = 20
 
 
 def _columns(beat: Heartbeat) -> list[str]:
-    unit = "/s" if beat.task else " steps/s"
+    unit, measure = "/s" if beat.task else " steps/s", MEASURES[beat.metric]
     speed = beat.speed and (f"{beat.speed:,.0f}" if beat.speed >= 100 else f"{beat.speed:.3g}")
     return [
         beat.worker,
         printable(beat.task or beat.run),
         f"{beat.done:,}/{beat.total:,}" if beat.total else "preparing",
         f"{speed}{unit}" if speed else "",
-        "" if beat.score is None else f"{MEASURES[beat.metric].title} {100 * beat.score:.1f}",
+        "" if beat.score is None else f"{measure.title} {measure.unit.text(beat.score)}",
         "" if beat.seconds_left is None else duration(beat.seconds_left),
     ]
 

@@ -21,8 +21,8 @@ from histodg.shards.current import why_stale
 from histodg.sweep.experiments import experiments_with
 from histodg.sweep.leases import Devices
 from histodg.sweep.request import SweepRequest
-from histodg.targets import MEASURES
 from histodg.training.evaluation import GROUP_SIZE
+from histodg.training.fold_samples import FoldSamples
 from histodg.training.runner import Runner
 from histodg.workspace import Workspace
 
@@ -88,7 +88,7 @@ def describe_cost(workspace: Workspace, request: SweepRequest, workers: int | No
 
 def cost_of(runner: Runner, specs: list[RunSpec]) -> Estimate:
     """Time one run, and scale the others by the patches that they train on and score."""
-    trainer, _ = runner.prepare(specs[0])
+    trainer, index = runner.prepare(specs[0])
     data, numbers = trainer.data, count()
     with closing(data):
         batch = data.batch(0)
@@ -100,21 +100,22 @@ def cost_of(runner: Runner, specs: list[RunSpec]) -> Estimate:
             group = torch.cat([batch[0].flatten(0, 1)] * GROUP_SIZE)[:GROUP_SIZE]
             score = _seconds(lambda: trainer.evaluator.predict(group)) / len(group)
         else:  # whole bags are scored, and their pooling is nearly all of it
-            bags = data.validation_rows(specs[0].validation_domains[0])[:TIMED_BAGS]
+            bags = data.training_parts[0][:TIMED_BAGS]
             score = _seconds(lambda: list(data.unaugmented([bags]))) / len(bags)
     weights = _bytes(trainer.learner.model.state_dict())
-    checkpoint = _bytes(trainer.learner.state_dict()) + len(MEASURES) * weights
+    checkpoint = _bytes(trainer.learner.state_dict()) + len(data.target.measures) * weights
     seconds, results = 0.0, 0
     for spec in specs:
         checkpoints = -(-spec.protocol.steps // spec.protocol.eval_every)
         scored = checkpoints
         if not spec.score_every_checkpoint:
-            scored = min(checkpoints, len(MEASURES) + 1)
-        validation = sum(len(data.validation_rows(domain)) for domain in spec.validation_domains)
-        held_out = scored * sum(len(data.rows[domain]) for domain in spec.held_out)
+            scored = min(checkpoints, len(data.target.measures) + 1)
+        samples = FoldSamples.of(spec, index.patches)
+        validation = sum(len(samples.validation(domain)) for domain in spec.validation_domains)
+        held_out = scored * sum(len(samples.rows[domain]) for domain in spec.held_out)
         seconds += spec.protocol.steps * step * _batch(spec) / _batch(specs[0])
         seconds += score * (checkpoints * validation + held_out)
-        scores = checkpoints * len(spec.training_domains) + 3 * scored * len(spec.held_out)
+        scores = checkpoints * spec.fold.slices + 3 * scored * len(spec.held_out)
         predictions = 0 if spec.serves_selection_only else held_out
         # Once in the run store, and once in the experiment.
         results += 2 * (RECORD_BYTES + SCORE_BYTES * scores + PREDICTION_BYTES * predictions)
@@ -123,7 +124,7 @@ def cost_of(runner: Runner, specs: list[RunSpec]) -> Estimate:
 
 
 def _batch(spec: RunSpec) -> int:
-    return int(spec.hparams["batch_size"]) * len(spec.training_domains)
+    return int(spec.hparams["batch_size"]) * spec.fold.slices
 
 
 def _seconds(work: Callable[[], object]) -> float:

@@ -102,7 +102,8 @@ def _survivors(
             f"No method has a score on {dataset}, so none can be screened out. `histodg report` "
             "says why. Choose another report.metric, or leave out --screen."
         )
-    kept = survivors(scores)
+    merit = results.scale(dataset).merit
+    kept = survivors({name: None if s is None else merit(s) for name, s in scores.items()})
     return [experiment for experiment in experiments if experiment.method in kept]
 
 

@@ -3,9 +3,9 @@
 from histodg._util.progress import counted, say
 from histodg.analysis.screening import most_runs
 from histodg.config import Settings
-from histodg.dataset import SMALL_SUFFIX
+from histodg.dataset import SMALL_SUFFIX, DatasetInfo
 from histodg.planning.applicability import inapplicable_reasons, resolve_methods
-from histodg.planning.datasets import kind_of, known_domains
+from histodg.planning.datasets import kind_of, known_info
 from histodg.planning.folds import plan_folds
 from histodg.planning.resolved import ResolvedMethod
 from histodg.planning.specs import plan_runs
@@ -34,12 +34,12 @@ def describe_plan(workspace: Workspace, request: SweepRequest, screen: bool = Fa
             resolved = resolve_methods(settings, workspace)
             methods = [each.method.name for each in resolved]
             notes |= dict.fromkeys(_brought(each) for each in resolved if each.method.recipe)
-            domains, sweep = _domains(workspace, settings), settings.sweep
-            each = len(plan_folds(settings, domains))
+            info, sweep = _info(workspace, settings), settings.sweep
+            each = len(plan_folds(settings, info))
             planned = len(methods) * each * sweep.draws * sweep.trials
             done = _count_finished(workspace, settings) if data == "packed" else 0
             label = " ".join([dataset, *(f"{name}={value}" for name, value in changes.items())])
-            numbers = (len(domains), len(methods), planned, done)
+            numbers = (len(info.domains), len(methods), planned, done)
             rows.append([words(label), *(TableEntry(str(n)) for n in numbers), words(data)])
             experiments, runs, finished = (
                 experiments + len(methods),
@@ -105,13 +105,14 @@ def _count_finished(workspace: Workspace, settings: Settings) -> int:
     return sum(map(Needs.of(settings).can_select, RunFinder(workspace).records(keys)))
 
 
-def _domains(workspace: Workspace, settings: Settings) -> list[str]:
-    if domains := known_domains(settings, workspace):
-        return domains
+def _info(workspace: Workspace, settings: Settings) -> DatasetInfo:
+    if info := known_info(settings, workspace):
+        return info
     from histodg.sources.paper.datasets import DATASETS
 
     if (full := settings.dataset.removesuffix(SMALL_SUFFIX)) not in DATASETS:
         require_dataset(workspace, settings.dataset)
     # Of a published dataset that is not added yet, only the number is known.
-    named = [name for _, names in settings.domains for name in names]
-    return [*named, *(f"unnamed {n}" for n in range(len(named), DATASETS[full].domains))]
+    domains = [name for names in settings.domains.by_role.values() for name in names]
+    domains += [f"unnamed {n}" for n in range(len(domains), DATASETS[full].domains)]
+    return DatasetInfo(name=full, domains=domains, classes=[], positive=None, size=0)

@@ -7,15 +7,19 @@ from histodg.config import Metric, Selection
 
 
 class ReportOptions(TypedDict, total=False):
-    """The flags of `histodg report`. The first six default to the latest sweep's `report`."""
+    """The flags of `histodg report`. The first seven default to the latest sweep's `report`."""
 
     metric: Metric | None
+    summary: Literal["overall", "average"] | None
     select_by: Metric | Literal["own"] | None
     selection: Selection | None
     part: Literal["all", "in"] | None
     by: Literal["sample", "group", "patient"] | None
     """A patient is a group."""
     ensemble: Literal["draws", "trials", "none"] | None
+    subgroup: str | Sequence[str] | None
+    """Columns of the dataset's table, such as `sex`, each of whose values is scored apart. A column
+    of many numbers is cut into thirds."""
     baseline: str | None
     """The method that the others are compared with, in place of ERM."""
     datasets: str | Sequence[str] | None

@@ -9,7 +9,15 @@ from histodg._util.progress import say
 from histodg._util.yaml_text import dotted, edit_params, parse_yaml, plain
 from histodg.config import Settings, load_settings, parse_settings
 from histodg.dataset import SMALL_SUFFIX
-from histodg.defaults import BACKBONE, BACKBONE_SIZE, BAG_STEPS, DEMO, FROZEN_STEPS, PAPER_STEPS
+from histodg.defaults import (
+    BACKBONE,
+    BACKBONE_SIZE,
+    BAG_STEPS,
+    DEMO,
+    FROZEN_STEPS,
+    MEASURE_SETTINGS,
+    PAPER_STEPS,
+)
 from histodg.errors import UserError, unknown
 from histodg.sweep.options import SweepOptions
 from histodg.workspace import Workspace
@@ -101,7 +109,7 @@ WILDS_SETTINGS: dict[str, object] = {
     "report.by": "sample",
     "report.ensemble": None,
 }
-LIST_SETTINGS = re.compile(r"algorithms|shards\.variants|domains\.\w+|search\.\w+\.\w+")
+LIST_SETTINGS = re.compile(r"algorithms|shards\.variants|domains\.(?!folds)\w+|search\.\w+\.\w+")
 MACHINE_SETTINGS = tuple(
     f"train.{name}"
     for name in (
@@ -182,7 +190,8 @@ def make_request(
         choices.pop("algorithms", None)
     params = workspace.params.read_text("utf-8")
     if preset:
-        params = _with_preset(params, preset, own.preset_wins, changes)
+        first = datasets[0] if datasets else changes.get("dataset", own.dataset)
+        params = _with_preset(params, preset, own.changed({"dataset": first}), changes)
     if preset == "paper" and "dataset" not in changes:
         # The small ones first: they show soonest whether the whole is worth waiting for.
         datasets = datasets or [name + end for end in (SMALL_SUFFIX, "") for name in PAPER_DATASETS]
@@ -205,10 +214,13 @@ def make_request(
     return request
 
 
-def _with_preset(params: str, preset: str, wins: bool, changes: Mapping[str, object]) -> str:
+def _with_preset(params: str, preset: str, own: Settings, changes: Mapping[str, object]) -> str:
     """Return params.yaml with the preset's values wherever the user has set none."""
-    replaced = edit_params(params, PRESETS[preset])
-    if wins:
+    values = PRESETS[preset]
+    if own.target_kind != "classes":  # A preset's measure is one of classes.
+        values = {name: v for name, v in values.items() if not name.endswith(MEASURE_SETTINGS)}
+    replaced = edit_params(params, values)
+    if own.preset_wins:
         return replaced
     offered = dotted(parse_yaml(replaced))
     kept = {

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from histodg.errors import UserError, unknown
+from histodg.targets.curves import Chart
 from histodg.targets.measures import Floats, Measure
 
 if TYPE_CHECKING:
@@ -47,6 +48,10 @@ class Target(ABC):
     """
     has_class_logits: ClassVar[bool] = False
     """Whether the head has an output for each class, which some rules need."""
+    further_measures: ClassVar[Sequence[Measure]] = ()
+    """A paper reports these too. No run is selected by them."""
+    needed_stratum: ClassVar[int | None] = None
+    """A fold cannot be scored without samples of this stratum, as survival's needs events."""
 
     @classmethod
     def of(cls, described: Described) -> Self:
@@ -74,6 +79,16 @@ class Target(ABC):
     def strata(self, truth: Truth) -> NDArray[np.int64]:
         """Numbers the groups of samples that splits, and batches if asked, keep in balance."""
 
+    @property
+    @abstractmethod
+    def stratum_names(self) -> list[str]:
+        """The name of each of `strata`, under which tables count the samples."""
+
+    @property
+    def description(self) -> str:
+        """What is predicted, as a phrase."""
+        return f"the target is {self.kind}"
+
     # The network.
 
     def learn(self, truth: Truth) -> dict[str, Any]:
@@ -97,10 +112,6 @@ class Target(ABC):
         """Turns rows of the head's outputs into predictions."""
         return outputs
 
-    def average(self, outputs: Tensor) -> Tensor:
-        """Joins the outputs of an ensemble's members, which lie along the first axis."""
-        return outputs.mean(0)
-
     # The predictions.
 
     @property
@@ -109,8 +120,12 @@ class Target(ABC):
         """The columns that hold a prediction in a run's stored predictions."""
 
     def answers(self, predictions: Predictions) -> dict[str, Any]:
-        """Returns the columns that `histodg predict` writes for these predictions."""
+        """Returns the columns that `histodg predict` writes. The first is the answer itself."""
         return dict(zip(self.prediction_columns, predictions.T, strict=True))
+
+    def truth_columns(self, truth: Truth) -> dict[str, Any]:
+        """Returns the columns in which a table for people shows the truth."""
+        return dict(zip(self.columns, truth.reshape(len(truth), -1).T, strict=True))
 
     def predictions(self, table: "pd.DataFrame") -> Predictions:
         """Reads `prediction_columns` from rows of a run's stored predictions."""
@@ -133,14 +148,34 @@ class Target(ABC):
             [self.measure(name, truth[rest], predictions[rest]) for rest in rests], float
         )
 
+    def constant(self, count: int) -> Predictions:
+        """Returns the predictions of a model that knows nothing of `count` samples."""
+        return np.zeros((count, len(self.prediction_columns)), np.float32)
+
+    def effective_size(self, name: str, counts: NDArray[np.integer]) -> float:
+        """Returns how many samples a measure rests on, given the number in each stratum.
+
+        A score's variance is about inverse to it. A site's weight follows from it.
+        """
+        return float(counts.sum())
+
     def further_scores(self, truth: Truth, predictions: Predictions) -> dict[str, float | None]:
-        """Returns, by title, the scores that a paper reports and that no run is selected by."""
+        """Returns each of `further_measures` by its name."""
         return {}
 
+    def charts(self, truth: Truth, predictions: Predictions) -> list[Chart]:
+        """Returns the curves that a paper shows of these predictions."""
+        return []
+
     def score(self, truth: Truth, predictions: Predictions) -> dict[str, Any]:
-        """Returns each of `measures` by its name, and the mean loss as "loss"."""
-        scores = {each.name: self.measure(each.name, truth, predictions) for each in self.measures}
-        return {**scores, "loss": self.mean_loss(truth, predictions)}
+        """Returns the fields of a record's `Scores`: each of `measures`, and what goes with it."""
+        names, constant = [measure.name for measure in self.measures], self.constant(len(truth))
+        return {
+            **{name: self.measure(name, truth, predictions) for name in names},
+            "loss": self.mean_loss(truth, predictions),
+            "chance": {name: self.measure(name, truth, constant) for name in names},
+            "counts": np.bincount(self.strata(truth), minlength=len(self.stratum_names)).tolist(),
+        }
 
     def score_each(self, predicted: Sequence[tuple[Truth, Predictions]]) -> list[dict[str, Any]]:
         """Scores several sets of samples. A kind overrides it if they can share work."""
@@ -149,6 +184,8 @@ class Target(ABC):
     def require_measure(self, name: str) -> None:
         """Refuses a measure that belongs to another kind of target."""
         own = [measure.name for measure in self.measures]
+        if name not in MEASURES:
+            raise unknown("measure", name, own)
         if name not in own:
             raise UserError(
                 f"{name} is no measure of this dataset's target, which is {self.kind}. "

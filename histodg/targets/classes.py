@@ -4,7 +4,6 @@
 A confusion matrix has a row for each true class and a column for each answer.
 """
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Self
@@ -14,7 +13,9 @@ from numpy.typing import ArrayLike, NDArray
 
 from histodg.errors import unknown
 from histodg.targets.base import Described, Target, Tensor, register_target
+from histodg.targets.curves import Chart, risk_charts
 from histodg.targets.measures import Floats, Measure, defined, mean_defined
+from histodg.targets.risk_scores import RISK_MEASURES, risk_scores
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -151,9 +152,12 @@ class Classes(Target):
     measures: ClassVar[Sequence[ClassMeasure]] = tuple(CLASS_MEASURES.values())
     default_measures: ClassVar[Sequence[str]] = ("f1", "accuracy")
     has_class_logits: ClassVar[bool] = True
+    further_measures: ClassVar[Sequence[Measure]] = RISK_MEASURES
 
     names: Sequence[str]
     positive: int | None
+    threshold: float | None = None
+    """The least probability that a calibrated model calls positive."""
 
     @classmethod
     def of(cls, described: Described) -> Self:
@@ -172,6 +176,16 @@ class Classes(Target):
         return np.asarray(truth, np.int64)
 
     @property
+    def stratum_names(self) -> list[str]:
+        return list(self.names)
+
+    @property
+    def description(self) -> str:
+        if self.positive is None:
+            return "scores are averaged over the classes"
+        return f"positive class {self.names[self.positive]}"
+
+    @property
     def width(self) -> int:
         return len(self.names)
 
@@ -182,23 +196,64 @@ class Classes(Target):
     def predict(self, outputs: Tensor) -> Tensor:
         return outputs.softmax(1)
 
-    def average(self, outputs: Tensor) -> Tensor:
-        """Returns the logarithm of the members' mean probability."""
-        return outputs.log_softmax(2).logsumexp(0) - math.log(len(outputs))
-
     @property
     def prediction_columns(self) -> list[str]:
         return [f"p{label}" for label in range(len(self.names))]
 
+    def called(self, predictions: Probabilities) -> NDArray[np.int64]:
+        """Returns each row's class: by the threshold, or else the most probable."""
+        if self.threshold is None or self.positive is None:
+            return np.asarray(predictions.argmax(1))
+        is_positive = predictions[:, self.positive] >= self.threshold
+        return np.where(is_positive, self.positive, 1 - self.positive)
+
     def answers(self, predictions: Probabilities) -> dict[str, Any]:
-        """Returns the likeliest class, and each class's probability."""
-        likeliest = np.array(self.names, object)[predictions.argmax(1)]
+        """Returns the class that is called, and each class's probability."""
         each = {f"p_{name}": predictions[:, label] for label, name in enumerate(self.names)}
-        return {"prediction": likeliest, **each}
+        return {"prediction": [self.names[label] for label in self.called(predictions)], **each}
+
+    def truth_columns(self, truth: Labels) -> dict[str, Any]:
+        return {"label": np.array(self.names)[truth]}
+
+    def effective_size(self, name: str, counts: NDArray[np.integer]) -> float:
+        """Counts as many samples as would say as much if the classes were equally common."""
+        if name == "accuracy":
+            return float(counts.sum())
+        present = counts[counts > 0]
+        return float(len(present) ** 2 / (1 / present).sum()) if len(present) > 1 else 0.0
+
+    def further_scores(self, truth: Labels, predictions: Probabilities) -> dict[str, float | None]:
+        """Scores the positive class, or else averages over the classes that are present."""
+        called = self.called(predictions)
+        each = [
+            risk_scores(truth == label, predictions[:, label], called == label)
+            for label in self._reported(truth)
+        ]
+        return {m.name: mean_defined(scores[m.name] for scores in each) for m in RISK_MEASURES}
+
+    def charts(self, truth: Labels, predictions: Probabilities) -> list[Chart]:
+        return risk_charts(
+            [(self.names[n], truth == n, predictions[:, n]) for n in self._reported(truth)]
+        )
+
+    def _reported(self, truth: Labels) -> list[int]:
+        return np.unique(truth).tolist() if self.positive is None else [self.positive]
 
     def measure(self, name: str, truth: Labels, predictions: Probabilities) -> float | None:
+        return self.class_measure(name).of(truth, predictions, self.positive)
+
+    def without_each(
+        self, name: str, truth: Labels, predictions: Probabilities, groups: NDArray[np.integer]
+    ) -> Floats:
+        if (measure := self.class_measure(name)).needs_probabilities:
+            return super().without_each(name, truth, predictions, groups)
+        by_group = np.zeros((groups.max() + 1, len(self.names), len(self.names)), np.int64)
+        np.add.at(by_group, (groups, truth, predictions.argmax(1)), 1)
+        return measure.of_confusion(by_group.sum(0) - by_group, self.positive)
+
+    def class_measure(self, name: str) -> ClassMeasure:
         (measure,) = (measure for measure in self.measures if measure.name == name)
-        return measure.of(truth, predictions, self.positive)
+        return measure
 
     def mean_loss(self, truth: Labels, predictions: Probabilities) -> float:
         return _cross_entropy(truth, predictions)

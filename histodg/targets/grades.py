@@ -22,18 +22,22 @@ def _kappa(confusion: NDArray[Any], positive: int | None) -> Floats:
     return np.asarray(1 - observed / np.where((truths > 0).sum(-1) > 1, by_chance, np.nan))
 
 
+KAPPA = ClassMeasure(name="kappa", title="kappa", lowest=-1, chance_level=0, from_counts=_kappa)
+
+
 @register_target
 @dataclass(frozen=True)
 class Grades(Classes):
     """Classes that have an order, from the lowest. Output k is the logit of a grade above k."""
 
     kind: ClassVar[str] = "grades"
-    measures: ClassVar[Sequence[ClassMeasure]] = (
-        ClassMeasure(name="kappa", title="kappa", lowest=-1, chance_level=0, from_counts=_kappa),
-        *Classes.measures,
-    )
+    measures: ClassVar[Sequence[ClassMeasure]] = (KAPPA, *Classes.measures)
     default_measures: ClassVar[Sequence[str]] = ("kappa", "accuracy")
     has_class_logits: ClassVar[bool] = False
+
+    @property
+    def description(self) -> str:
+        return f"grades {' < '.join(self.names)}"
 
     @property
     def width(self) -> int:
@@ -50,6 +54,3 @@ class Grades(Classes):
         at_least[:, 0] = 1
         at_least[:, 1:-1] = outputs.sigmoid().sort(1, descending=True).values
         return at_least[:, :-1] - at_least[:, 1:]
-
-    def average(self, outputs: Tensor) -> Tensor:
-        return outputs.mean(0)

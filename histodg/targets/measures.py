@@ -33,8 +33,13 @@ class Unit:
     def signed(self, difference: float) -> str:
         return f"{self.scaled(difference):+z.{self.decimals}f}"
 
+    def amount(self, difference: float) -> str:
+        """Writes a difference for a sentence, as in "1.5 points"."""
+        return f"{self.text(difference)} {self.of_differences}".rstrip()
+
 
 PERCENT = Unit("%", "points", scale=100, decimals=1)
+PLAIN = Unit("plain numbers", "")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,10 +68,36 @@ class Measure:
     def clip_score(self, score: float) -> float:
         return min(max(score, self.lowest), self.highest)
 
-    def clip_difference(self, difference: float) -> float:
-        """Limits a difference to the largest that two scores can have."""
+    # Intervals are made on a link scale, which has no ends: the logit, or an error's logarithm.
+
+    def link(self, score: float) -> float:
+        if math.isinf(self.lowest):
+            return score
+        room = 1 if math.isinf(self.highest) else self.highest - score
+        return math.log((score - self.lowest) / room)
+
+    def link_slope(self, score: float) -> float:
+        return (
+            1 if math.isinf(self.lowest) else 1 / (score - self.lowest) + 1 / (self.highest - score)
+        )
+
+    def unlink(self, value: float) -> float:
+        if math.isinf(self.lowest):
+            return value
+        if math.isinf(self.highest):
+            return self.lowest + math.exp(min(value, 700))
+        return self.lowest + (self.highest - self.lowest) * (1 + math.tanh(value / 2)) / 2
+
+    def inside(self, score: float, samples: float) -> float:
+        """Moves a score off the ends of its range, by as much as half a sample would."""
         span = self.highest - self.lowest
-        return min(max(difference, -span), span)
+        margin = 1e-12 if math.isinf(span) else span / (2 * samples + 2)
+        return min(max(score, self.lowest + margin), self.highest - margin)
+
+
+def unbounded(name: str, title: str) -> Measure:
+    """Describes a score that is a plain number of any size, such as a slope."""
+    return Measure(name=name, title=title, unit=PLAIN, lowest=-math.inf, highest=math.inf)
 
 
 def defined(value: Floats) -> float | None:

@@ -10,6 +10,7 @@ ended without it.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -17,8 +18,16 @@ from numpy.typing import NDArray
 
 from histodg.errors import UserError
 from histodg.targets.base import Predictions, Target, Tensor, Truth, register_target
+from histodg.targets.curves import Chart
 from histodg.targets.measures import Floats, Measure
 from histodg.targets.numbers import parse_number
+from histodg.targets.survival_scores import (
+    concordance,
+    concordance_without_each,
+    integrated_brier_score,
+    survival_charts,
+    unos_concordance,
+)
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -39,6 +48,11 @@ class Survival(Target):
         Measure(name="c_index", title="C-index", chance_level=0.5),
     )
     default_measures: ClassVar[Sequence[str]] = ("c_index",)
+    further_measures: ClassVar[Sequence[Measure]] = (
+        Measure(name="uno_c_index", title="Uno's C-index", chance_level=0.5),
+        Measure(name="integrated_brier", title="integrated Brier score", higher_is_better=False),
+    )
+    needed_stratum: ClassVar[int] = 1
 
     ends: Sequence[float] = ()
     """The time at which each interval ends."""
@@ -63,6 +77,10 @@ class Survival(Target):
 
     def strata(self, truth: Truth) -> NDArray[np.int64]:
         return truth[:, 1].astype(np.int64)
+
+    @property
+    def stratum_names(self) -> list[str]:
+        return ["censored", "event"]
 
     def learn(self, truth: Truth) -> dict[str, Any]:
         times, events = truth[:, 0], truth[:, 1] == 1
@@ -104,13 +122,33 @@ class Survival(Target):
 
     def answers(self, predictions: Predictions) -> dict[str, Any]:
         """Returns the risk, whether it is above the training samples', and the survival curve."""
-        risk = predictions[:, 0]
-        curve = {f"survival_at_{end:.4g}": predictions[:, 1 + k] for k, end in enumerate(self.ends)}
-        return {"risk": risk, "risk_group": np.where(risk > 0, "high", "low"), **curve}
+        risk, ends = predictions[:, 0], predictions[:1, -INTERVALS:].ravel()
+        curve = {f"survival_at_{end:.4g}": predictions[:, 1 + k] for k, end in enumerate(ends)}
+        return {"risk": risk, "risk_group": np.where(risk > 0, "high", "low").tolist(), **curve}
+
+    def truth_columns(self, truth: Truth) -> dict[str, Any]:
+        return {"time": truth[:, 0], "event": truth[:, 1].astype(np.int64)}
 
     def measure(self, name: str, truth: Truth, predictions: Predictions) -> float | None:
-        right, pairs = concordant_pairs(truth, predictions[:, 0])
-        return float(right.sum() / pairs.sum()) if pairs.any() else None
+        return concordance(truth, predictions[:, 0])
+
+    def without_each(
+        self, name: str, truth: Truth, predictions: Predictions, groups: NDArray[np.integer]
+    ) -> Floats:
+        return concordance_without_each(truth, predictions[:, 0], groups)
+
+    def effective_size(self, name: str, counts: NDArray[np.integer]) -> float:
+        """Counts each event twice, for itself and for one sample that outlives it."""
+        return float(2 * min(counts[1], counts.sum() - 1))
+
+    def further_scores(self, truth: Truth, predictions: Predictions) -> dict[str, float | None]:
+        return {
+            "uno_c_index": unos_concordance(truth, predictions[:, 0]),
+            "integrated_brier": integrated_brier_score(truth, partial(survival_at, predictions)),
+        }
+
+    def charts(self, truth: Truth, predictions: Predictions) -> list[Chart]:
+        return survival_charts(truth, predictions[:, 0] > 0, partial(survival_at, predictions))
 
     def mean_loss(self, truth: Truth, predictions: Predictions) -> float:
         ends = predictions[:, -INTERVALS:].astype(np.float64)
@@ -132,24 +170,10 @@ def _outcomes(truth: Tensor, starts: Tensor, ends: Tensor) -> tuple[Tensor, Tens
     return outlived | (~event & (time >= (starts + ends) / 2)), failed
 
 
-def concordant_pairs(truth: Truth, risk: NDArray[Any]) -> tuple[Floats, NDArray[np.int64]]:
-    """Counts, for each event, the samples that outlived it with a lower risk, and all that did.
-
-    A tie in risk counts half. A sample that is censored at the time of an event has outlived it.
-    """
-    times, events = truth[:, 0], truth[:, 1] == 1
-    places = 2 * np.unique(times, return_inverse=True)[1] + ~events
-    ranks = np.unique(risk, return_inverse=True)[1]
-    latest_first = np.argsort(-places, kind="stable")
-    later = np.searchsorted(-places[latest_first], -places[events])
-    # The first `later` samples are a few blocks whose sizes are powers of two. Sorting within the
-    # blocks of each size counts for all events at once, where all pairs would take n² steps.
-    right, count = np.zeros(len(later)), len(times)
-    for power in range(count.bit_length()):
-        ordered = np.sort((np.arange(count) >> power) * count + ranks[latest_first])
-        uses = (later >> power) % 2 == 1
-        block = (later[uses] >> power) - 1
-        asked = block * count + ranks[events][uses]
-        below = (ordered.searchsorted(asked, "left") + ordered.searchsorted(asked, "right")) / 2
-        right[uses] += below - (block << power)
-    return right, later.astype(np.int64)
+def survival_at(predictions: Predictions, time: float) -> Floats:
+    """Gives each sample's probability of outliving `time`, which falls evenly in an interval."""
+    curve, ends = predictions[:, 1:-INTERVALS], predictions[:, -INTERVALS:].astype(np.float64)
+    falls = -np.diff(curve.astype(np.float64), prepend=1)
+    lengths = np.diff(ends, prepend=0)
+    left = np.divide(ends - time, lengths, out=(ends > time).astype(float), where=lengths > 0)
+    return np.asarray(1 - (falls * (1 - left.clip(0, 1))).sum(1))

@@ -6,10 +6,12 @@ from itertools import chain, pairwise
 import numpy as np
 import pandas as pd
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from histodg.algorithms import ALGORITHMS
 from histodg.planning.methods import Method
+from histodg.runs.fold import ALL_SITES
 from histodg.runs.predictions import score_each, score_without_each_fold
 from histodg.runs.record import Part, Scores
 from histodg.targets.base import Predictions, Truth
@@ -45,8 +47,8 @@ class Evaluator:
         predicted = self._predict_aside(self.fold.validation)
         leave_fold_out = []
         if not self.fold.is_final_fit and not self.fold.validation_only and len(predicted) == 1:
-            ((domain, (truth, predictions)),) = predicted.items()
-            groups = self.data.groups.iloc[self.data.validation_rows(domain)].to_numpy(str)
+            ((truth, predictions),) = predicted.values()
+            groups = self.data.groups.iloc[np.concatenate(self.data.validation_parts)].to_numpy(str)
             leave_fold_out = score_without_each_fold(self.target, truth, predictions, groups)
         return self._score(predicted), leave_fold_out
 
@@ -62,9 +64,16 @@ class Evaluator:
     def score_parts(self, domain: str, predictions: Predictions) -> dict[Part, Scores]:
         rows = self.data.rows[domain]
         labels, aside = self.data.labels[rows], self.data.aside[rows]
-        parts = [(labels[own], predictions[own]) for own in (slice(None), ~aside, aside)]
-        whole, inside, outside = score_each(self.target, parts)
-        return {"all": whole, "in": inside, "out": outside}
+        parts: dict[Part, NDArray[np.bool_]] = {"all": np.ones(len(rows), bool)}
+        if not self.fold.dealing:
+            parts |= {"in": ~aside, "out": aside} if aside.any() else {"in": ~aside}
+        scores = score_each(
+            self.target, [(labels[own], predictions[own]) for own in parts.values()]
+        )
+        groups = self.data.groups.iloc[rows].to_numpy(str)
+        for found, own in zip(scores, parts.values(), strict=True):
+            found.patients = len(set(groups[own])) if (groups[own] != "").all() else None
+        return dict(zip(parts, scores, strict=True))
 
     def table(
         self, patches: pd.DataFrame, by_step: Mapping[int, Mapping[str, Tensor]]
@@ -76,13 +85,15 @@ class Evaluator:
             for domain, predictions in domains.items()
         ]
         columns = self.target.prediction_columns
-        about = ["domain", "key", "group", *self.target.columns]
+        about = ["key", "group", *self.target.columns]
+        names = [domain for _, domains in sorted(by_step.items()) for domain in domains]
         nothing = 0, np.zeros(0, np.int64), np.zeros((0, len(columns)), np.float32)
         steps, members, parts = zip(nothing, *scored, strict=True)
         rows, predictions = np.concatenate(members), np.concatenate(parts)
         return pd.DataFrame(
             {
                 "step": np.repeat(steps, list(map(len, members))),
+                "domain": pd.Series(["", *names]).repeat(list(map(len, members))).array,
                 **{name: patches[name].array[rows] for name in about},
                 "part": pd.Series(["in", "out"]).array[self.data.aside[rows].astype(int)],
                 **dict(zip(columns, predictions.T, strict=True)),
@@ -90,12 +101,16 @@ class Evaluator:
         )
 
     def _predict_aside(self, domains: list[str]) -> dict[str, Predicted]:
-        rows = {domain: self.data.validation_rows(domain) for domain in domains}
-        return {d: (self.data.labels[rows[d]], p) for d, p in self._predict(rows).items()}
+        rows = {d: own for d in domains if len(own := self.data.validation_rows(d))}
+        predictions = self._predict(rows)
+        if self.fold.dealing:
+            rows = {ALL_SITES: np.concatenate(list(rows.values()))}
+            predictions = {ALL_SITES: np.concatenate(list(predictions.values()))}
+        return {name: (self.data.labels[rows[name]], predictions[name]) for name in rows}
 
     def _score(self, predicted: Mapping[str, Predicted]) -> dict[str, Scores]:
         # Nothing reads their confusion matrices, which would double the size of a record.
-        scores = score_each(self.target, list(predicted.values()), confusion=False)
+        scores = score_each(self.target, list(predicted.values()), detailed=False)
         return dict(zip(predicted, scores, strict=True))
 
     def _batches(self, rows: Rows) -> list[Rows]:

@@ -20,10 +20,11 @@ from torch import Tensor
 from histodg._util.files import write_bytes
 from histodg._util.progress import progress, say, show_validation
 from histodg.algorithms import ALGORITHMS, Learner
+from histodg.algorithms.base import sample_losses
 from histodg.planning.parts import AVERAGED, SWAD
 from histodg.planning.specs import ResolvedMethod
 from histodg.runs.record import Averaging, Checkpoint, Timings, best_checkpoint
-from histodg.targets import MEASURES
+from histodg.targets import MEASURES, Target
 from histodg.training.evaluation import Diverged, Evaluator
 from histodg.training.machine_use import MachineUse
 from histodg.training.parts.swad import RunningMean, Swad, Weights
@@ -44,11 +45,10 @@ class History:
     def step(self) -> int:
         return self.checkpoints[-1].step if self.checkpoints else 0
 
-    @property
-    def chosen(self) -> Checkpoint | None:
-        """The best by F1, or by accuracy where no validation domain has a positive sample."""
-        by_f1 = best_checkpoint(self.checkpoints, "f1")
-        return by_f1 or best_checkpoint(self.checkpoints, "accuracy")
+    def chosen(self, target: Target) -> Checkpoint | None:
+        """Returns the best checkpoint by the first of the target's measures that is defined."""
+        each = (best_checkpoint(self.checkpoints, metric) for metric in target.default_measures)
+        return next(filter(None, each), None)
 
     def add(self, checkpoint: Checkpoint, weights: Weights) -> None:
         self.checkpoints.append(checkpoint)
@@ -133,12 +133,13 @@ class Trainer:
         self.machine_use, method = machine_use or MachineUse(), resolved.method
         torch.manual_seed(data.seed)
         self.encoder = data.encoder(resolved, self.machine_use)
+        of_classes = data.target.has_class_logits
         self.learner = Learner(
             ALGORITHMS[method.rule],
             self.encoder.network,
             features=self.encoder.features,
-            classes=len(self.spec.data.classes),
-            domains=len(self.spec.training_domains),
+            classes=data.target.width,
+            domains=data.fold.slices,
             hparams=self.spec.hparams,
             seed=data.seed,
             world=self.world,
@@ -146,8 +147,9 @@ class Trainer:
             zero_head=self.spec.protocol.zero_head,
             head_only_steps=self._steps_in("head_first_share") if method.start else 0,
             prepare=partial(_prepared, data, self.encoder),
-            # Bags differ in size from step to step.
-            capture=self.machine_use.capture and self.spec.data.kind == "patches",
+            # Bags differ in size from step to step, and other losses copy from the host.
+            capture=self.machine_use.capture and self.spec.data.kind == "patches" and of_classes,
+            loss=sample_losses if of_classes else data.target.losses,
         )
         predict = partial(_predicted, self.learner, self.encoder)
         self.evaluator = Evaluator(data, predict)

@@ -11,6 +11,9 @@ Rows = NDArray[np.int64]
 WINDOW_SHARDS = 2
 """Shards of one domain that are shuffled together. Few, so that a small cache can stream them."""
 EPOCHS_KEPT = 8
+FEWEST_ALIGNED = 8
+"""A site with fewer samples has no distribution to speak of, and is pooled with other such."""
+GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
 class Stream:
@@ -80,3 +83,54 @@ class DomainOrder:
             return parts[0]
         # Some rules divide a batch by position, which must not tell the stratum.
         return np.random.default_rng([self.seed, step]).permutation(np.concatenate(parts))
+
+
+class SitesInTurns:
+    """The batches of one slice that several sites share. Each batch is of a single site."""
+
+    def __init__(self, sites: list[DomainOrder], shares: NDArray[np.floating], seed: int) -> None:
+        self.sites, self.seed, self.batch_size = sites, seed, sites[0].batch_size
+        self.streams = [stream for site in sites for stream in site.streams]
+        self._ends = shares.cumsum() / shares.sum()
+        self._start = np.random.default_rng(seed).random()
+        self._turns: list[tuple[int, int]] = []
+        """For each step so far, its site and how many turns that site had before."""
+        self._taken = [0] * len(sites)
+
+    def batches(self, steps: range) -> Rows:
+        return np.stack([self.batch(step) for step in steps])
+
+    def batch(self, step: int) -> Rows:
+        while len(self._turns) <= step:
+            # Steps of the golden ratio give each site its share more evenly than random draws.
+            point = (self._start + GOLDEN_RATIO * len(self._turns)) % 1
+            site = int(self._ends[:-1].searchsorted(point, "right"))
+            self._turns.append((site, self._taken[site]))
+            self._taken[site] += 1
+        site, turn = self._turns[step]
+        return self.sites[site].batch(turn)
+
+
+def pool_small_sites(sites: list[Rows]) -> list[Rows]:
+    """Joins the sites that are too small to be aligned, into pools that are just large enough."""
+    pools = [rows for rows in sites if len(rows) >= FEWEST_ALIGNED]
+    waiting: list[Rows] = []
+    for rows in sorted((rows for rows in sites if len(rows) < FEWEST_ALIGNED), key=len):
+        waiting.append(rows)
+        if sum(map(len, waiting)) >= FEWEST_ALIGNED:
+            pools.append(np.concatenate(waiting))
+            waiting = []
+    if sum(map(len, waiting)):
+        pools.sort(key=len)
+        pools[:1] = [np.concatenate([*pools[:1], *waiting])]
+    return sorted(pools, key=lambda rows: -len(rows))
+
+
+def shares_of_slices(sizes: list[int], slices: int) -> NDArray[np.floating]:
+    """Lays the sites end to end, cuts them into equal slices, and returns slices × sites.
+
+    So every sample is drawn equally often, and a site that is larger than a slice fills several.
+    """
+    ends = slices * np.cumsum(sizes) / sum(sizes)
+    filled = (np.r_[0, ends] - np.arange(slices)[:, None]).clip(0, 1)
+    return np.asarray(np.diff(filled).round(9))

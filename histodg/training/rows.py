@@ -1,78 +1,27 @@
-"""Which rows of a dataset a run trains on, validates on and holds out, and in what order."""
+"""A run's samples, the order of its batches, and the interface by which they are loaded."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import pandas as pd
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from histodg._util.files import seed_from
 from histodg.algorithms.distributed import World
-from histodg.errors import UserError
 from histodg.planning.resolved import ResolvedMethod
 from histodg.runs.record import RunSpec
 from histodg.shards.index import Index
-from histodg.shards.splits import Split as Split
-from histodg.shards.splits import split_bags as split_bags
-from histodg.shards.splits import split_domain as split_domain
+from histodg.training.fold_samples import FoldSamples
 from histodg.training.machine_use import MachineUse
-from histodg.training.order import DomainOrder, Rows
-
-
-@dataclass(frozen=True)
-class FoldSamples:
-    """The rows of the index that one fold uses. A sample's domain is its column in the index."""
-
-    rows: dict[str, Rows]
-    """All rows of each domain that the fold uses."""
-    aside: NDArray[np.bool_]
-    """For each row of the index, whether it is in its domain's validation part.
-
-    A held-out domain has such a part too, which only oracle selection looks at.
-    """
-    warnings: list[str]
-
-    @classmethod
-    def of(cls, spec: RunSpec, samples: pd.DataFrame) -> "FoldSamples":
-        fold, by_domain = spec.fold, samples.groupby("domain").indices
-        rows: dict[str, Rows] = {d: by_domain[d] for d in spec.data.domains if fold.uses(d)}
-        aside, warnings = np.zeros(len(samples), bool), []
-        stratifying = samples[[*spec.data.target.columns, "group"]]
-        for domain, own in rows.items():
-            if domain in fold.validation_only:
-                aside[own] = True
-                continue
-            split = split_of(spec, domain, stratifying.iloc[own])
-            aside[own] = split.aside
-            if split.warning and domain in fold.training:
-                warnings.append(split.warning)
-        return cls(rows, aside, warnings)
-
-    def training(self, domain: str) -> Rows:
-        return self.rows[domain][~self.aside[self.rows[domain]]]
-
-    def validation(self, domain: str) -> Rows:
-        return self.rows[domain][self.aside[self.rows[domain]]]
-
-
-def split_of(spec: RunSpec, domain: str, samples: pd.DataFrame) -> Split:
-    """Splits the domain whose rows of the index are `samples`."""
-    target, fraction = spec.data.target, spec.protocol.validation_fraction
-    strata, groups = target.strata(target.truth(samples)), samples["group"].to_numpy(str)
-    if spec.data.kind != "patches":
-        return split_bags(domain, strata, groups, fraction, spec.trial)
-    try:
-        return split_domain(domain, strata, groups, spec.protocol.split_by, fraction, spec.trial)
-    except UserError:
-        if domain not in spec.fold.roles.test:
-            raise
-    # Nothing can leak within a domain that is only scored, so a single patient will do.
-    return split_domain(domain, strata, groups, "patch", fraction, spec.trial)
-
+from histodg.training.order import (
+    DomainOrder,
+    Rows,
+    SitesInTurns,
+    pool_small_sites,
+    shares_of_slices,
+)
 
 Batch = tuple[Tensor, ...]
 """Inputs (domain, this rank's positions, ...) and labels (domain, all positions). If the device
@@ -105,31 +54,51 @@ class RunRows(ABC):
 
     def __init__(self, spec: RunSpec, index: Index, world: World) -> None:
         self.spec, self.world, self.seed = spec, world, run_seed(spec)
-        self.fold, self.target = spec.fold, spec.data.target
+        self.fold, target = spec.fold, spec.data.target
         self.samples = FoldSamples.of(spec, index.patches)
         self.rows, self.aside = self.samples.rows, self.samples.aside
         self.warnings = list(self.samples.warnings)
-        self.labels = self.target.truth(index.patches)
-        self.groups = index.patches["group"]
-        strata, shards = self.target.strata(self.labels), index.patches["shard"].to_numpy()
-        self.orders = []
-        for domain in self.fold.training:
-            rows = self.training_rows(domain)
-            order = DomainOrder(
-                rows,
-                strata[rows],
-                shards[rows],
-                batch_size=int(spec.hparams["batch_size"]),
-                seed=seed_from(self.seed, domain),
-                balance=spec.protocol.balance_classes,
-            )
-            self.orders.append(order)
+        self.labels, self.groups = target.truth(index.patches), index.patches["group"]
+        by_site = [self.training_rows(domain) for domain in self.fold.training]
+        training = np.concatenate(by_site)
+        self.learnt = target.learn(self.labels[training])
+        self.target = target.knowing(self.learnt)
+        self.training_parts = by_site
+        """The training rows in as many parts as a batch has slices. Each is in a random order."""
+        if spec.dealing:
+            shuffled = np.random.default_rng(0).permutation(training)
+            self.training_parts = np.array_split(shuffled, min(self.fold.slices, len(shuffled)))
+        self.orders = self._orders(by_site, index)
+
+    def _orders(self, by_site: list[Rows], index: Index) -> list[DomainOrder | SitesInTurns]:
+        """Returns the order of each slice's samples."""
+        strata, shards = index.patches["label"].to_numpy(), index.patches["shard"].to_numpy()
+        size, balance = int(self.spec.hparams["batch_size"]), self.spec.protocol.balance_classes
+
+        def order(rows: Rows, *name: str | int) -> DomainOrder:
+            seed = seed_from(self.seed, *name)
+            return DomainOrder(rows, strata[rows], shards[rows], size, seed, balance)
+
+        if not self.spec.dealing:
+            return list(map(order, by_site, self.fold.training))
+        pools = pool_small_sites(by_site)
+        orders: list[DomainOrder | SitesInTurns] = []
+        for number, shares in enumerate(shares_of_slices([*map(len, pools)], self.fold.slices)):
+            own = np.flatnonzero(shares)
+            sites = [order(pools[place], number, int(place)) for place in own]
+            orders.append(SitesInTurns(sites, shares[own], seed_from(self.seed, number)))
+        return orders
 
     def training_rows(self, domain: str) -> Rows:
         return self.samples.training(domain)
 
     def validation_rows(self, domain: str) -> Rows:
         return self.samples.validation(domain)
+
+    @property
+    def validation_parts(self) -> list[Rows]:
+        """The validation rows of each domain that has any."""
+        return [rows for rows in map(self.validation_rows, self.fold.validation) if len(rows)]
 
     def batch_rows(self, step: int) -> Rows:
         return np.stack([order.batch(step) for order in self.orders])
@@ -150,7 +119,7 @@ class RunRows(ABC):
 
     @abstractmethod
     def unaugmented(self, groups: Sequence[Rows]) -> Iterator[Tensor]:
-        """Yields the inputs of each group of rows, which lie in one domain."""
+        """Yields the inputs of each group of rows."""
 
     def close(self) -> None:  # noqa: B027
         """Let go of what was opened for this run."""

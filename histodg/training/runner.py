@@ -174,7 +174,8 @@ class Runner:
     ) -> RunRecord:
         spec, history = trainer.spec, outcome.history
         resolved = self._methods[spec.method]
-        chosen, backbone = history.chosen, resolved.method.backbone or spec.protocol.backbone
+        chosen = history.chosen(trainer.data.target)
+        backbone = resolved.method.backbone or spec.protocol.backbone
         precision, embedding_seconds = str(trainer.learner.model.precision), None
         if spec.protocol.frozen and spec.data.kind != "bags":
             precision, embedding_seconds = self._how_embedded(spec)
@@ -192,6 +193,7 @@ class Runner:
             checkpoints=history.checkpoints,
             chosen_step=chosen.step if chosen else None,
             held_out={d: parts["all"] for d, parts in chosen.held_out.items()} if chosen else {},
+            learnt=trainer.data.learnt,
             averaging=outcome.averaging,
             uses_test_batches=resolved.method.uses_test_batches,
             warnings=warnings,

@@ -15,7 +15,7 @@ from histodg.render.formats import markdown_text, printable
 from histodg.workspace import Workspace
 from histodg.workspace.cache import version_with_dvc
 
-Target = Literal["onnx", "wsinfer"]
+ExportFormat = Literal["onnx", "wsinfer"]
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ def export(
     workspace: Workspace | None,
     model: Model | Path | str,
     *,
-    to: Target,
+    to: ExportFormat,
     out: Path | str,
     patch_mpp: float | None = None,
     force: bool = False,
@@ -46,8 +46,8 @@ def export(
 
     `out` is a file for ONNX and a folder for WSInfer. The workspace lends its plug-ins.
     """
-    if to not in get_args(Target):
-        raise unknown("format", to, get_args(Target))
+    if to not in get_args(ExportFormat):
+        raise unknown("format", to, get_args(ExportFormat))
     model, out = as_model(model, workspace), Path(out)
     card = model.card.with_scale(patch_mpp)
     if reason := _obstacle(model, to):
@@ -80,8 +80,13 @@ def export(
     return Export(files, notes, card.notice)
 
 
-def _obstacle(model: Model, to: Target) -> str | None:
+def _obstacle(model: Model, to: ExportFormat) -> str | None:
     card = model.card
+    if not model.classes:
+        return (
+            "an export gives each class a probability, and this model's target has no classes. Use "
+            "`histodg predict`."
+        )
     if card.bags:
         return (
             "it is a slide-level model, which pools a whole slide into one answer, and an export "
@@ -106,7 +111,7 @@ def _obstacle(model: Model, to: Target) -> str | None:
     return None
 
 
-def _notes(card: ModelCard, to: Target) -> list[str]:
+def _notes(card: ModelCard, to: ExportFormat) -> list[str]:
     notes = []
     if card.threshold is not None:
         note = (

@@ -5,7 +5,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from histodg._util.yaml_text import yaml_value
-from histodg.config import Settings
+from histodg.analysis.evidence import read_evidence
+from histodg.analysis.forecast import forecast_for
+from histodg.analysis.results import Results
+from histodg.config import ReportSettings, Settings
 from histodg.defaults import DEMO
 from histodg.deploy.card import HeldOut
 from histodg.errors import UserError
@@ -13,11 +16,11 @@ from histodg.migrations.records import settings_of_old_runs
 from histodg.planning.folds import plan_folds
 from histodg.planning.recorded_settings import settings_of_run
 from histodg.planning.specs import ResolvedMethod, runs_of
+from histodg.runs.collection import Gathered
 from histodg.runs.finder import RunFinder
-from histodg.runs.record import Checkpoint, RunRecord, RunSpec, Scores
+from histodg.runs.record import RunRecord, RunSpec
 from histodg.runs.store import StoredRun, stored_keys
 from histodg.shards.index import Description
-from histodg.targets import MEASURES, mean_defined
 from histodg.workspace import Workspace
 
 MOST_TRIALS = 20
@@ -33,7 +36,7 @@ def held_out_scores(
     found by their keys, so that their data, weights and code are the fit's too.
     """
     try:
-        folds = plan_folds(settings, description.info.domains)
+        folds = plan_folds(settings, description.info)
     except UserError:  # one domain, and none to test on
         return None
     keys = []
@@ -42,25 +45,37 @@ def held_out_scores(
         longer = settings.model_copy(update={"sweep": settings.sweep.model_copy(update=sweep)})
         keys += [spec.key for spec in runs_of(resolved, description, longer, folds)]
 
-    draws: dict[tuple[int, str], dict[int, Checkpoint | None]] = defaultdict(dict)
-    for record in RunFinder(workspace).records(keys):
-        for domain in record.spec.held_out:
-            best = record.best(settings.report.selection_metric)
-            draws[record.spec.trial, domain][record.spec.draw] = best
-    trials: dict[int, dict[str, Scores]] = defaultdict(dict)
-    for (trial, domain), checkpoints in draws.items():
-        if selected := _selected(checkpoints, domain, settings):
-            trials[trial][domain] = selected
-
-    domains = [domain for fold in folds for domain in fold.held_out]
-    whole = [trial for trial in trials.values() if len(trial) == len(domains)]
+    finder = RunFinder(workspace)
+    trials: dict[int, dict[str, RunRecord]] = defaultdict(dict)
+    for record in finder.records(keys):
+        trials[record.spec.trial][record.spec.name] = record
+    whole = [runs for runs in trials.values() if len(runs) == len(folds) * settings.sweep.draws]
     if not whole:
         return None
+    records = [record for runs in whole for record in runs.values()]
+    report = ReportSettings(
+        metric=settings.report.main_metric,
+        select_by=settings.report.selection_metric,
+        by=settings.report.by,
+    )
+    results = Results(
+        Gathered(records, [], finder.predictions), report, cache=workspace.local / "tallies"
+    )
+    dataset, metric = settings.dataset, results.main_metric
+    (method,) = results.rows(dataset)
+    overall = results.scores(dataset, method, None, metric)
+    if not overall.by_trial:
+        return None
     scores = {
-        domain: {name: mean_defined(trial[domain].of(name) for trial in whole) for name in MEASURES}
-        for domain in domains
+        domain: {
+            name: results.scores(dataset, method, domain, name).mean for name in results.measures
+        }
+        for domain in results.domains[dataset]
     }
-    return HeldOut(trials=len(whole), scores=scores)
+    forecast = forecast_for(results, dataset, read_evidence(results, dataset), method)
+    return HeldOut(
+        trials=len(overall.by_trial), scores=scores, overall=overall.mean, forecast=forecast
+    )
 
 
 def unlike_the_runs(spec: RunSpec, settings: Settings, workspace: Workspace) -> str | None:
@@ -96,17 +111,6 @@ def unlike_the_runs(spec: RunSpec, settings: Settings, workspace: Workspace) -> 
         f"This fit has {fitted}, but the workspace's latest runs have {compared}. To train what "
         "they compared, use the `histodg fit` command that `histodg report` prints."
     )
-
-
-def _selected(
-    draws: dict[int, Checkpoint | None], domain: str, settings: Settings
-) -> Scores | None:
-    """Returns the domain's scores in the draw that validates best, unless a draw is missing."""
-    scored = [best for _, best in sorted(draws.items()) if best and domain in best.held_out]
-    if not scored or len(draws) < settings.sweep.draws:
-        return None
-    metric = settings.report.selection_metric
-    return max(scored, key=lambda best: best.mean_validation(metric) or 0).held_out[domain]["all"]
 
 
 def _latest_first(workspace: Workspace) -> Iterator[RunRecord]:

@@ -46,7 +46,7 @@ def fit(method: str, settings: Settings | None = None, workspace: Workspace | No
     settings = final_settings(method, settings or load_settings(workspace.params))
     require_dataset(workspace, settings.dataset)
     description = read_description(Location.of(workspace, settings.dataset))
-    training = final_fold(settings, description.info.domains).training
+    training = final_fold(settings, description.info).training
     (resolved,) = resolve_methods(settings, workspace, len(training))
     require_savable(resolved)
     _say_what_was_chosen(settings, resolved)
@@ -59,7 +59,7 @@ def fit(method: str, settings: Settings | None = None, workspace: Workspace | No
     train_runs(specs, settings, workspace, workers=1)
     chosen = _members(specs, settings, workspace)
     first, *others = (
-        Member(spec=record.spec, step=best.step, validation=best.validation)
+        Member(spec=record.spec, step=best.step, validation=best.validation, learnt=record.learnt)
         for record, best in chosen
     )
     backbone = None if resolved.kind == "bags" else frozen_backbone(resolved.backbone)
@@ -230,6 +230,6 @@ def _best(
     if not candidates:
         raise UserError(
             f"{MEASURES[metric].title} is undefined on every validation domain, as each lacks a "
-            "class. Set report.select_by to accuracy, or validate on other domains."
+            "class or an event. Set another report.select_by, or validate on other domains."
         )
-    return max(candidates, key=lambda pair: pair[1].mean_validation(metric) or 0)
+    return max(candidates, key=lambda pair: MEASURES[metric].merit(pair[1].mean_validation(metric)))

@@ -8,6 +8,7 @@ from itertools import islice
 import numpy as np
 import pandas as pd
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from histodg._util.progress import progress, say
@@ -26,11 +27,13 @@ from histodg.shards.bags import BagReader
 from histodg.shards.index import Index, Location, read_index
 from histodg.shards.reader import Reader, Rows
 from histodg.shards.streaming import open_or_stream
-from histodg.training.rows import split_of
+from histodg.training.fold_samples import FoldSamples
 from histodg.workspace import Workspace
 
 SAMPLES_PER_PART = 512
 """The most samples of a domain's training part, and of its validation part, that are described."""
+MOST_SITES_APART, FEWEST_TRAINING_APART = 8, 32
+"""Of dealt sites, the largest are described apart if they have enough samples, and the rest as one."""
 
 
 def learn_checks(
@@ -92,7 +95,7 @@ def _fit_detector(
     stored: Reader,
     features_of: Callable[[int], Tensor] | None,
 ) -> None:
-    parts = [check_parts(spec, index.patches, domain) for domain in spec.training_domains]
+    parts = check_parts(spec, index.patches)
     total = sum(len(training) + len(validation) for training, validation, _ in parts)
 
     def batches(rows: Rows) -> Iterator[Descriptions]:
@@ -121,16 +124,35 @@ def _fit_detector(
     model.detector, model.card.limit = ShiftDetector.fit(domains)
 
 
-def check_parts(spec: RunSpec, table: pd.DataFrame, domain: str) -> tuple[Rows, Rows, Rows]:
-    """Picks some training rows and some validation rows, and numbers the latter's patients."""
-    rows = np.flatnonzero(table["domain"] == domain)
-    split, groups = split_of(spec, domain, table.iloc[rows]), table["group"].to_numpy(str)[rows]
+def check_parts(spec: RunSpec, table: pd.DataFrame) -> list[tuple[Rows, Rows, Rows]]:
+    """Picks some training and some validation rows of each site, and numbers the latter's patients."""
+    samples, groups = FoldSamples.of(spec, table), table["group"].to_numpy(str)
+    sites = [samples.rows[domain] for domain in spec.training_domains]
+    if spec.dealing:
+        sites = _large_sites_and_the_rest(sites, samples.aside)
+    return [_some_rows(rows, samples.aside[rows], groups[rows]) for rows in sites]
+
+
+def _large_sites_and_the_rest(sites: list[Rows], aside: NDArray[np.bool_]) -> list[Rows]:
+    def stands_alone(rows: Rows) -> bool:
+        return bool(aside[rows].sum() >= 2 and (~aside[rows]).sum() >= FEWEST_TRAINING_APART)
+
+    large = sorted(filter(stands_alone, sites), key=len, reverse=True)[:MOST_SITES_APART]
+    rest = np.setdiff1d(np.concatenate(sites), np.concatenate([sites[0][:0], *large]))
+    if large and not stands_alone(rest):
+        rest = np.union1d(rest, large.pop())
+    return [*large, rest]
+
+
+def _some_rows(
+    rows: Rows, aside: NDArray[np.bool_], groups: NDArray[np.str_]
+) -> tuple[Rows, Rows, Rows]:
     training, validation = (
         np.sort(np.random.default_rng(0).permutation(np.flatnonzero(side))[:SAMPLES_PER_PART])
-        for side in (~split.aside, split.aside)
+        for side in (~aside, aside)
     )
     _, first, patient = np.unique(groups[validation], return_index=True, return_inverse=True)
     # Patients who also trained say nothing of new ones, so then each sample counts as a patient.
-    parted = (groups == "").any() or np.isin(groups[split.aside], groups[~split.aside]).any()
+    parted = (groups == "").any() or np.isin(groups[aside], groups[~aside]).any()
     patients = validation if parted else validation[first][patient]
     return rows[training], rows[validation], rows[patients]

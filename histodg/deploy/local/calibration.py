@@ -9,11 +9,11 @@ import pandas as pd
 from scipy.special import softmax
 
 from histodg._util.progress import counted
+from histodg.analysis.case_scores import TITLES, CaseScores, Labels, number_patients, t_quantile
 from histodg.analysis.intervals import LEVEL
 from histodg.deploy.card import Calibration
 from histodg.deploy.local import thresholds
 from histodg.deploy.local.cases import Cases, sample_noun
-from histodg.deploy.local.scores import TITLES, CaseScores, Labels, number_patients, t_quantile
 from histodg.deploy.model import Model, answers_at
 from histodg.deploy.overlap import find_overlap
 from histodg.errors import UserError
@@ -82,6 +82,12 @@ class Fitted:
 
 
 def check_target(model: Model, sensitivity: float | None) -> None:
+    if not model.classes:
+        raise UserError(
+            f"{model.card.title} cannot be calibrated: calibration adjusts the probabilities of "
+            "classes, and its target has none. `histodg evaluate` shows how its predictions "
+            "compare with what was observed."
+        )
     if sensitivity is None:
         return
     if not 0 < sensitivity < 1:

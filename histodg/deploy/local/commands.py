@@ -1,27 +1,27 @@
 """`histodg evaluate` and `histodg calibrate`, from their arguments to their files."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Unpack
+from typing import Unpack, get_args
 
 import pandas as pd
 
 from histodg._util.outputs import output_lock, require_writable, write_output
 from histodg.deploy.local.calibration import Calibrated, calibrate_on, check_target
 from histodg.deploy.local.evaluation import Findings, findings_of
-from histodg.deploy.local.options import ReadingOptions
-from histodg.deploy.local.page import headlines, page, scores_table
+from histodg.deploy.local.options import ReadingOptions, Unit
+from histodg.deploy.local.page import headlines, page, score_tables
 from histodg.deploy.local.reading import Input, scored_cases
 from histodg.deploy.model import Model, as_model
 from histodg.deploy.overlap import find_overlap, record_calibration
 from histodg.deploy.tables import write_csv
-from histodg.errors import UserError
+from histodg.errors import UserError, unknown
 from histodg.render.formats import printable, text_table
 from histodg.render.pages import RowKeys
 from histodg.workspace import Workspace
 
 EVALUATION_FILES = ("evaluation.html", "scores.csv", "predictions.csv", "keys.csv")
-MOST_COLUMNS = 4
 
 
 @dataclass(frozen=True)
@@ -44,9 +44,7 @@ class Evaluation:
         return self.findings.warnings
 
     def __str__(self) -> str:
-        lines = []
-        if len(self.findings.domains) <= MOST_COLUMNS:
-            lines.append(text_table(scores_table(self.findings)))
+        lines = [text_table(table) for table in score_tables(self.findings)]
         lines += headlines(self.findings)
         lines += [f"warning: {printable(warning)}" for warning in self.warnings]
         if self.files:
@@ -61,6 +59,8 @@ def evaluate(
     source: Input,
     *,
     out: Path | str | None = None,
+    by: Unit = "sample",
+    subgroup: str | Sequence[str] | None = None,
     force: bool = False,
     **options: Unpack[ReadingOptions],
 ) -> Evaluation:
@@ -68,13 +68,19 @@ def evaluate(
 
     The workspace lends its plug-ins, and what it knows of the model's training data.
     """
+    if by not in get_args(Unit):
+        raise unknown("value of --by,", by, get_args(Unit))
+    columns = [subgroup] if isinstance(subgroup, str) else list(subgroup or ())
     files = [] if out is None else [Path(out) / name for name in EVALUATION_FILES]
     loaded = as_model(model, workspace)
     _keep_inputs(files, loaded.path, source)
     require_writable(files, force=force)
-    with scored_cases(loaded, source, _command("evaluate", model), options) as (cases, image_of):
+    with scored_cases(loaded, source, _command("evaluate", model), options, columns) as (
+        cases,
+        image_of,
+    ):
         overlap = find_overlap(loaded.card, cases.table, workspace)
-        findings = findings_of(loaded, cases, image_of, overlap)
+        findings = findings_of(loaded, cases, image_of, overlap, by != "sample", columns)
     if files:
         page_file, scores_file, predictions_file, keys_file = files
         keys = RowKeys()

@@ -6,6 +6,9 @@ from typing import Literal, TypedDict
 
 from histodg.sources.options import Assignments
 
+Unit = Literal["sample", "group", "patient"]
+"""What counts once in a score. A patient is a group."""
+
 
 class ReadingOptions(TypedDict, total=False):
     """Those of `histodg add` that the model does not decide. None is the same as leaving it out."""

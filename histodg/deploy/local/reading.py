@@ -12,6 +12,7 @@ import pandas as pd
 from histodg._util.images import Image
 from histodg._util.progress import counted, progress, say
 from histodg._util.wording import listing
+from histodg.analysis.subgroups import subgroups_of
 from histodg.deploy.local.cases import Cases
 from histodg.deploy.local.options import ReadingOptions
 from histodg.deploy.model import Model, Scored
@@ -46,6 +47,11 @@ class _Row(NamedTuple):
     origin: str
     label: str
     hash: int
+    other: dict[str, str] | None
+
+    @classmethod
+    def of(cls, entry: Entry, origin: str, label: str, content: int) -> "_Row":
+        return cls(entry.domain, entry.group, origin, label, content, entry.other)
 
 
 class _Read(NamedTuple):
@@ -58,7 +64,11 @@ class _Read(NamedTuple):
 
 @contextmanager
 def scored_cases(
-    model: Model, source: Input, command: list[str], options: ReadingOptions
+    model: Model,
+    source: Input,
+    command: list[str],
+    options: ReadingOptions,
+    subgroups: Sequence[str] = (),
 ) -> Iterator[tuple[Cases, ImageOf | None]]:
     """Give the cases and, until the block ends, their patches. `command` is for advice."""
     if odd := [name for name in options if name not in ReadingOptions.__annotations__]:
@@ -67,7 +77,10 @@ def scored_cases(
     patch_mpp, resize = given.pop("patch_mpp", None), bool(given.pop("resize", False))
     model.card.with_scale(patch_mpp)  # It refuses a contradiction, before anything is read.
     with samples_for(model.card, source, command, given, labelled=True) as (request, samples):
-        _class_numbers(model, {entry.label for entry in samples.entries} - {""}, samples.given)
+        if model.classes:
+            _class_numbers(model, {entry.label for entry in samples.entries} - {""}, samples.given)
+        for column in subgroups:  # A wrong name is refused before anything is scored.
+            subgroups_of([entry.other for entry in samples.entries], column)
         if samples.kind == "patches":
             read = _score_patches(PatchReader(model, request, samples, patch_mpp, resize))
         elif samples.kind == "slides":
@@ -80,7 +93,10 @@ def scored_cases(
 def _as_cases(model: Model, read: _Read, given: Path) -> tuple[Cases, ImageOf | None]:
     """Sort the samples by their content, so that no score depends on the order of the source."""
     table = pd.DataFrame(read.rows)
-    table["label"] = table["label"].map(_class_numbers(model, set(table["label"]), given))
+    if model.classes:
+        table["label"] = table["label"].map(_class_numbers(model, set(table["label"]), given))
+    else:
+        table[list(model.target.columns)] = list(map(model.target.encode, table["label"]))
     table = table.sort_values(["domain", "group", "label", "hash"], kind="stable")
     order, distances, image_of = table.index.to_numpy(), read.scored.distances, read.image_of
     scored = Scored(read.scored.logits[order], None if distances is None else distances[order])
@@ -120,7 +136,7 @@ def _score_patches(reader: PatchReader) -> _Read:
     def images() -> Iterator[Image]:
         for image, entry in zip(reader.images(entries), entries, strict=True):
             name = patch_origin(entry)
-            rows.append(_Row(entry.domain, entry.group, name, entry.label, patch_hash(image)))
+            rows.append(_Row.of(entry, name, entry.label, patch_hash(image)))
             yield image
 
     def image_of(row: int) -> Image:
@@ -150,7 +166,7 @@ def _score_tiles(model: Model, request: ReadRequest, samples: SampleTable) -> _R
             for label, tile in annotated_tiles(reader, grid, found.root, entry, tiling):
                 image = model.as_stored(tile.views[0])
                 name = f"{origin(entry.path)}@{tile.corner[0]},{tile.corner[1]}"
-                rows.append(_Row(entry.domain, entry.group, name, label, patch_hash(image)))
+                rows.append(_Row.of(entry, name, label, patch_hash(image)))
                 places.append((grid, tile.corner))
                 yield image
         if reader.damaged:
@@ -198,7 +214,7 @@ def _score_slides(model: Model, request: ReadRequest, samples: SampleTable) -> _
             else:
                 parts.append(model.score_bag(bag.features))
                 name, content = origin(entry.path), bag_hash(bag.features)
-                rows.append(_Row(entry.domain, entry.group, name, entry.label, content))
+                rows.append(_Row.of(entry, name, entry.label, content))
             advance(1)
     if failures:
         problem = f"Cannot score {counted(len(failures), 'slide')}:{bullets(failures, 10)}"

@@ -7,8 +7,8 @@ from numpy.typing import NDArray
 from scipy.optimize import brentq, minimize_scalar
 from scipy.special import betainc, betaincinv, expit, log_softmax, logit, ndtr
 
+from histodg.analysis.case_scores import Labels
 from histodg.analysis.intervals import LEVEL, Interval
-from histodg.deploy.local.scores import Labels
 from histodg.targets import Floats
 
 CUTS = 201

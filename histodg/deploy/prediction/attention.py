@@ -13,7 +13,7 @@ from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 
 from histodg.dataset import Bag
-from histodg.deploy.model import Model, ScoredBag
+from histodg.deploy.model import Model, ScoredBag, answer_in_words
 from histodg.deploy.prediction.heat_maps import COLOUR_MAP, Layer, TiledSlide, save_map
 from histodg.errors import UserError
 from histodg.sources.bags.feature_files import usual_step
@@ -70,8 +70,7 @@ class AttentionMap:
         """Map the attention on a slide's tiles. None if the model's pooling weighs no tiles."""
         if scored.attention is None:
             return None
-        answer = int(model.answers(scored.probabilities)[0])
-        said = f"{model.classes[answer]}, with probability {scored.probabilities[0, answer]:.2f}"
+        said = answer_in_words({name: values[0] for name, values in model.columns(scored).items()})
         judgement = model.judge(scored.distances)
         if judgement and judgement.unlike:
             said += "; unlike the training data"

@@ -43,8 +43,17 @@ class Prediction:
     """The summary, with a row a slide."""
 
     def __str__(self) -> str:
-        counts = self.table["prediction"].value_counts().items()
-        lines = [", ".join(f"{n:,} {name}" for name, n in counts)]
+        answers = (
+            self.table["risk_group"] + " risk"
+            if "risk_group" in self.table
+            else self.table["prediction"]
+        )
+        if pd.api.types.is_numeric_dtype(answers):
+            lines = [
+                f"{counted(len(answers), 'value')}, from {answers.min():.4g} to {answers.max():.4g}"
+            ]
+        else:
+            lines = [", ".join(f"{n:,} {name}" for name, n in answers.value_counts().items())]
         if self.arrival:
             lines.append(str(self.arrival))
         if self.files:

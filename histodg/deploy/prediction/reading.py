@@ -29,8 +29,10 @@ def samples_for(
 
     An archive's files are there until the block ends. `command` starts the advice in messages.
     """
-    classes = tuple(card.spec.data.classes)
-    scoring = Scoring(_domain_of(source), classes, tuple(command), labelled, _fitted_on(card))
+    classes, roles = tuple(card.spec.data.classes), tuple(card.target.columns)
+    scoring = Scoring(
+        _domain_of(source), classes, tuple(command), labelled, _fitted_on(card), roles
+    )
     with temporary_unpack_folder() as folder:
         request = ReadRequest.to_score(scoring, folder, options)
         samples = read_samples(request, source)

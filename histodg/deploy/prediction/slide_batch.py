@@ -17,7 +17,7 @@ from histodg._util.progress import counted, say
 from histodg._util.stored import Stored
 from histodg.deploy.arrival import Arrival, summarize
 from histodg.deploy.familiarity import Distances
-from histodg.deploy.model import Model
+from histodg.deploy.model import Model, answer_in_words
 from histodg.deploy.prediction.heat_maps import slide_outputs
 from histodg.deploy.prediction.slide_results import SlideInput, slide_name, slide_targets
 from histodg.deploy.prediction.slides import (
@@ -57,8 +57,8 @@ class _Done:
 
     def __str__(self) -> str:
         text = counted(self.summary["tiles"], "tile")
-        if answer := self.summary.get("prediction"):
-            text = f"{answer}, with probability {self.summary[f'p_{answer}']:.2f}, from {text}"
+        if self.tiles is None:
+            text = f"{answer_in_words(self.summary)}, from {text}"
         return f"{text} (already scored)" if self.earlier else text
 
     @property

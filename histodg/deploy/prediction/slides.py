@@ -12,6 +12,7 @@ import pandas as pd
 import PIL.Image
 from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 from PIL import ImageColor
 
 from histodg._util.images import Image
@@ -42,7 +43,7 @@ class SlidePrediction:
 
     name: str
     tiles: pd.DataFrame
-    """A row a tile: its corner `x`, `y` on the finest level, `prediction` and `p_CLASS`."""
+    """A row a tile: its corner `x`, `y` on the finest level, and the columns of `Model.columns`."""
     side: int
     bounds: Box
     overview: PIL.Image.Image
@@ -57,6 +58,11 @@ class SlidePrediction:
 
     def summary(self) -> dict[str, Any]:
         """Return the share of the tiles that each class gets, and its mean probability."""
+        if not self.classes:
+            return {
+                "tiles": len(self.tiles),
+                f"mean_{self._value}": float(self.tiles[self._value].mean()),
+            }
         answers = self.tiles["prediction"]
         return {
             "tiles": len(answers),
@@ -65,6 +71,9 @@ class SlidePrediction:
         }
 
     def geojson(self) -> dict[str, object]:
+        if not self.classes:
+            values = self.tiles[self._value].tolist()
+            return self._slide().geojson({"measurements": {self._value: value}} for value in values)
         colours = {
             name: ImageColor.getrgb(COLOURS[number % len(COLOURS)])
             for number, name in enumerate(self.classes)
@@ -87,7 +96,16 @@ class SlidePrediction:
             Layer(f"probability of {name}", self.tiles[f"p_{name}"].to_numpy(), *scale)
             for name in ([self.positive] if self.positive else self.classes[:MOST_PANELS])
         ]
+        if not self.classes:
+            values = self.tiles[self._value].to_numpy()
+            ticks = MaxNLocator(4).tick_values(values.min(), values.max()).tolist()
+            layers = [Layer(self._value, values, Normalize(ticks[0], ticks[-1]), ticks)]
         return self._slide().heat_map([self.name, *self.caption], layers)
+
+    @property
+    def _value(self) -> str:
+        """The column of the answer, where the target has no classes."""
+        return "risk" if "risk" in self.tiles else "prediction"
 
     def _slide(self) -> TiledSlide:
         corners = self.tiles[["x", "y"]].to_numpy()
@@ -100,7 +118,7 @@ class SlideAnswer:
 
     name: str
     answer: dict[str, Any]
-    """`prediction`, `p_CLASS` for each class, and `distance` from the training data."""
+    """One row of `Model.columns`."""
     bag: Bag
     attention: AttentionMap | None
 

@@ -15,14 +15,14 @@ from histodg.sources import names
 from histodg.sources.bags.feature_files import load_bag, prepare_readers
 from histodg.sources.bags.slide_names import group_by_slide, name_slides, without_suffix
 from histodg.sources.checks import (
-    check_counts,
     check_groups,
     check_slide_names,
     check_unreadable,
     conflicting_copies,
 )
+from histodg.sources.design import layout_of
 from histodg.sources.entry import Entry, bullets
-from histodg.sources.fingerprint import Source, content_digest, count_groups, tabulate
+from histodg.sources.fingerprint import Source, content_digest, count_groups
 from histodg.sources.folders import root_of
 from histodg.sources.images import Unreadable
 from histodg.sources.listing import Listing, origin
@@ -85,7 +85,9 @@ def labelled_slides(listing: Listing, domain: str) -> Iterator[LabelledSlide]:
     """For the packer, which reads each bag only when its turn comes."""
     for e in listing.entries(domain):
         read = partial(_checked_bag, listing, e) if listing.source.kind == "bags" else None
-        yield LabelledSlide(e.slide, e.label, e.group, origin(e.path), e.sha256, e.mpp, read)
+        yield LabelledSlide(
+            e.slide, e.label, e.group, origin(e.path), e.sha256, e.mpp, read, e.fold
+        )
 
 
 def _checked_table(request: ReadRequest, entries: list[Entry]) -> list[Entry]:
@@ -93,13 +95,8 @@ def _checked_table(request: ReadRequest, entries: list[Entry]) -> list[Entry]:
     entries = tidied(request, entries)
     check_groups(entries, request.allowed)
     check_slide_names(entries, request.allowed)
-    request.positive_among(_checked_classes(request, entries))
+    request.positive_among(layout_of(request, entries).fields["classes"])
     return entries
-
-
-def _checked_classes(request: ReadRequest, entries: list[Entry]) -> list[str]:
-    check_counts(tabulate((entry.domain, entry.label) for entry in entries), request.allowed)
-    return sorted({entry.label for entry in entries})
 
 
 def _found(
@@ -109,16 +106,14 @@ def _found(
     skipped: list[tuple[Entry, str]],
     described: dict[str, Any],
 ) -> Found:
-    classes = _checked_classes(request, entries) if skipped else sorted({e.label for e in entries})
     name_slides(entries)
     if not request.scoring:
         group_by_slide(entries)
-    counts = tabulate((entry.domain, entry.label) for entry in entries)
+    layout = layout_of(request, entries)
     info = DatasetInfo(
         name=request.name,
-        domains=list(counts),
-        classes=classes,
-        positive=request.positive_among(classes),
+        positive=request.positive_among(layout.fields["classes"]),
+        **layout.fields,
         from_tcga=names.from_tcga(entries),
         **described,
     )
@@ -126,7 +121,7 @@ def _found(
         kind="bags" if info.kind == "bags" else "labelled_slides",
         info=info,
         digest=content_digest(entries),
-        counts=counts,
+        counts=layout.counts,
         groups=count_groups(entries),
         tiling=info.tiling,
         allowed=request.allowed,
@@ -201,7 +196,7 @@ def _without_copies(
     repeated = []
     for entry, features in hashes:
         name = without_suffix(entry.path).rpartition("/")[2]
-        about = (name, entry.domain, entry.label, entry.group)
+        about = (name, entry.domain, entry.label, entry.group, entry.fold)
         if alike[features].setdefault(about, entry) is not entry:
             repeated.append(entry)
     if repeated:

@@ -94,10 +94,10 @@ def find_published(request: AddRequest, place: str | None) -> Found:
         raise UserError(
             f"{request.name} has its own scale and groups. Drop --mpp and --group-pattern."
         )
-    if request.columns or request.files or request.map:
+    if request.columns or request.files or request.map or request.order:
         raise UserError(
-            f"{request.name} has its own table and labels. Drop --column, --files and --map, or "
-            "add it under a name of your own."
+            f"{request.name} has its own table and labels. Drop --column, --files, --map and "
+            "--order, or add it under a name of your own."
         )
     if is_url(place):
         copy = dataset.fetch(request.workspace, place)

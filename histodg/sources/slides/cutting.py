@@ -130,7 +130,7 @@ class SlideCutter:
             with (self.folder(entry) / "tiles.bin").open("rb") as file:
                 for (label, x, y), size in zip(cut.tiles, cut.sizes, strict=True):
                     place = f"{origin(entry.path)}@{x},{y}"
-                    yield Patch(file.read(size), "png", label, entry.group, place)
+                    yield Patch(file.read(size), "png", label, entry.group, place, entry.fold)
 
     def _remove_outdated(self, entries: list[Entry]) -> None:
         """Delete the cuts of an earlier format. Any others may be another experiment's."""
@@ -204,7 +204,7 @@ class SlideCutter:
                 f"No tile was taken for {', '.join(empty + unseen)}. See the thumbnails in "
                 f"{self.thumbnails}. {advice}"
             )
-        check_counts(counts, source.allowed)
+        check_counts(counts, source.allowed, source.info.design)
         return sum(totals.values())
 
 

@@ -8,7 +8,8 @@ from histodg._util.progress import counted, say
 from histodg.dataset import DatasetInfo
 from histodg.errors import UserError
 from histodg.sources import limits, names
-from histodg.sources.checks import check_counts, check_groups, check_slide_names, check_unreadable
+from histodg.sources.checks import check_groups, check_slide_names, check_unreadable
+from histodg.sources.design import layout_of
 from histodg.sources.entry import Entry, bullets
 from histodg.sources.fingerprint import Source, Tiling, content_digest, count_groups, tabulate
 from histodg.sources.folders import root_of
@@ -66,12 +67,12 @@ def find_slides(
             f"{classes[0] if classes else 'none'}. Name them with --map NAME=CLASS, or give "
             "unannotated tissue a class with --outside CLASS."
         )
-    check_counts(counts, request.allowed)
+    layout = layout_of(request, entries, counts)
+    has_positive = request.target_kind == "classes" and not request.scoring
     info = DatasetInfo(
         name=request.name,
-        domains=list(counts),
-        classes=classes,
-        positive=None if request.scoring else _positive(classes, request.positive),
+        positive=_positive(classes, request.positive) if has_positive else None,
+        **layout.fields,
         size=request.size or min(SIZE, tiling.tile),
         from_tcga=names.from_tcga(entries),
     )
@@ -79,7 +80,7 @@ def find_slides(
         kind="slides",
         info=info,
         digest=content_digest(entries),
-        counts=counts,
+        counts=layout.counts,
         groups=count_groups(entries),
         tiling=tiling,
         allowed=request.allowed,

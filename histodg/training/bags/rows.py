@@ -20,7 +20,7 @@ from histodg.shards.reader import Reader
 from histodg.training.loading import load_ahead
 from histodg.training.machine_use import MachineUse
 from histodg.training.order import WINDOW_SHARDS, Rows
-from histodg.training.parts.combat import Correction, site_corrections
+from histodg.training.parts.combat import Correction, corrections_of_run
 from histodg.training.rows import Batch, Encoder, RunRows
 
 USUAL_GIGABYTES = 0.5
@@ -116,7 +116,7 @@ class BagRows(RunRows):
         self.workers = 0 if self._in_memory else workers
         self._domains = index.patches["domain"].to_numpy()
         self._corrections: dict[str, Correction] = {}
-        trained = sum(len(self.training_rows(domain)) for domain in spec.training_domains)
+        trained = sum(map(len, self.training_parts))
         drawn = spec.protocol.steps * sum(order.batch_size for order in self.orders)
         if drawn < trained:
             self.warnings.append(
@@ -127,12 +127,10 @@ class BagRows(RunRows):
     def encoder(self, resolved: ResolvedMethod, machine_use: MachineUse) -> Encoder:
         assert self.spec.protocol.pooling
         if resolved.method.harmonizer:
-            means = {domain: self._means(samples) for domain, samples in self.rows.items()}
-            strength = float(self.spec.hparams["combat_strength"])
-            self._corrections = site_corrections(means, self.spec.training_domains, strength)
+            means = {site: self._means(samples) for site, samples in self.samples.sites.items()}
+            self._corrections = corrections_of_run(means, self.spec)
         self._pooling = POOLINGS[self.spec.protocol.pooling](self.bags.width)
-        samples = map(self.training_rows, self.spec.training_domains)
-        self._pooling.standardize_by(torch.cat([*map(self._some_rows, samples)]))
+        self._pooling.standardize_by(torch.cat([*map(self._some_rows, self.training_parts)]))
         return Encoder(self._pooling, self._pooling.features)
 
     def batch(self, step: int) -> Batch:
@@ -152,14 +150,14 @@ class BagRows(RunRows):
                 place[:, -1] = marks[ends[position] - length : ends[position]]
         inputs = torch.from_numpy(batch)
         if self._corrections:
-            for own, name in zip(inputs, self.spec.training_domains, strict=True):
-                own[..., :-1] = self._corrections[name](own[..., :-1])
+            for own, sample in zip(inputs.flatten(0, 1), samples[:, mine].flat, strict=True):
+                own[:, :-1] = self._corrections[self._domains[sample]](own[:, :-1])
         return inputs, torch.from_numpy(self.labels[samples])
 
     def batches(self, steps: range) -> Iterator[Batch]:
         if self._in_memory:
             return map(self.batch, steps)
-        validation = [self.views[0, self.validation_rows(d)] for d in self.spec.validation_domains]
+        validation = [self.views[0, samples] for samples in self.validation_parts]
         windows = sum(len(order.streams) for order in self.orders)
         self.bags.stored.keep(validation, windows * WINDOW_SHARDS)
         return load_ahead(
@@ -213,7 +211,7 @@ class BagRows(RunRows):
         each = -(-SAMPLED_ROWS // len(bags))
         fetched = enumerate(self.bags.fetched(bags))
         parts = [self._part(bag, each, [number]) for number, bag in fetched]
-        return self._corrected(samples[0], np.concatenate(parts, dtype=np.float32))
+        return torch.cat([rows.float() for rows in map(self._corrected, samples.tolist(), parts)])
 
     def _means(self, samples: Rows) -> Tensor:
         """ComBat's samples are slides: the rows of one slide are not independent."""

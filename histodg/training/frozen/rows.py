@@ -28,14 +28,15 @@ class FeatureRows(RunRows):
         self, spec: RunSpec, index: Index, parts: Mapping[FeaturePart, Tensor], world: World
     ) -> None:
         super().__init__(spec, index, world)
-        self._views: dict[str, list[NDArray[np.float32]]] = {domain: [] for domain in self.rows}
+        sites = self.samples.sites
+        self._views: dict[str, list[NDArray[np.float32]]] = {domain: [] for domain in sites}
         for part in sorted(parts, key=lambda part: part.view):
             self._views[part.domain].append(parts[part].numpy())
         self._width = next(iter(parts.values())).shape[1]
-        self._domains = index.patches["domain"].to_numpy()
-        self._places = np.empty(len(self.labels), np.int64)
-        for rows in self.rows.values():
-            self._places[rows] = np.arange(len(rows))
+        self._names = list(sites)
+        self._sites, self._places = np.empty((2, len(self.labels)), np.int64)
+        for number, rows in enumerate(sites.values()):
+            self._sites[rows], self._places[rows] = number, np.arange(len(rows))
 
     def encoder(self, resolved: ResolvedMethod, machine_use: MachineUse) -> Encoder:
         adapter = Adapter.standardizing(self.training_sample())
@@ -43,10 +44,7 @@ class FeatureRows(RunRows):
 
     def training_sample(self) -> Tensor:
         """Unaugmented, and without validation or held-out patches."""
-        domains = self.spec.training_domains
-        return torch.cat(
-            [*self.unaugmented([self.training_rows(d)[:SAMPLE_PER_DOMAIN] for d in domains])]
-        )
+        return torch.cat([*self.unaugmented([r[:SAMPLE_PER_DOMAIN] for r in self.training_parts])])
 
     def batch(self, step: int) -> Batch:
         return next(self._gathered(range(step, step + 1)))
@@ -57,25 +55,31 @@ class FeatureRows(RunRows):
             yield from self._gathered(steps[start : start + STEPS_AT_ONCE])
 
     def unaugmented(self, groups: Sequence[Rows]) -> Iterator[Tensor]:
-        for rows in groups:
-            plain = self._views[self._domains[rows[0]]][0]
-            yield torch.from_numpy(plain.take(self._places[rows], 0))
+        return (torch.from_numpy(self._features(rows, 0)) for rows in groups)
+
+    def _features(self, rows: Rows, view: int) -> NDArray[np.float32]:
+        """Gathers one view of these rows, from the file of each one's site."""
+        sites, places = self._sites[rows], self._places[rows]
+        if len(present := np.unique(sites)) == 1:
+            return self._views[self._names[present[0]]][view].take(places, 0)
+        features = np.empty((*rows.shape, self._width), np.float32)
+        for site in present:
+            features[sites == site] = self._views[self._names[site]][view][places[sites == site]]
+        return features
 
     def _gathered(self, steps: range) -> Iterator[Batch]:
         rows = np.stack([order.batches(steps) for order in self.orders], 1)
-        mine, places = self.world.share(rows.shape[2]), self._places[rows]
-        share = slice(mine.start, mine.stop)
+        mine = self.world.share(rows.shape[2])
+        share, views = slice(mine.start, mine.stop), len(self._views[self.fold.training[0]])
         inputs = np.empty((*rows.shape[:2], len(mine), self._width), np.float32)
-        for number, domain in enumerate(self.spec.training_domains):
-            views, own = self._views[domain], places[:, number, share]
-            if len(views) == 1:
-                for step, members in enumerate(own):
-                    # Only with a mode that cannot fail does NumPy write straight to `out`.
-                    views[0].take(members, 0, inputs[step, number], "clip")
+        for number, order in enumerate(self.orders):
+            own = rows[:, number, share]
+            if views == 1:
+                inputs[:, number] = self._features(own, 0)
                 continue
-            sources = (np.random.default_rng([self.orders[number].seed, s, 2]) for s in steps)
-            drawn = [source.integers(len(views), size=rows.shape[2]) for source in sources]
+            sources = (np.random.default_rng([order.seed, step, 2]) for step in steps)
+            drawn = [source.integers(views, size=rows.shape[2]) for source in sources]
             chosen = np.array(drawn)[:, share]
-            for view, features in enumerate(views):
-                inputs[:, number][chosen == view] = features.take(own[chosen == view], 0)
+            for view in range(views):
+                inputs[:, number][chosen == view] = self._features(own[chosen == view], view)
         return zip(torch.from_numpy(inputs), torch.from_numpy(self.labels[rows]), strict=True)

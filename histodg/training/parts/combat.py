@@ -9,6 +9,7 @@ from torch import Tensor
 from histodg.errors import UserError
 from histodg.runs.features import FeaturePart
 from histodg.runs.record import RunSpec
+from histodg.training.order import FEWEST_ALIGNED
 
 MAX_ITERATIONS = 200
 
@@ -73,8 +74,31 @@ def _shrunk(means: Tensor, variances: Tensor, count: int) -> tuple[Tensor, Tenso
     return offset, factor
 
 
+def corrections_of_run(sites: Mapping[str, Tensor], spec: RunSpec) -> dict[str, Correction]:
+    """Returns the correction of each of a run's sites. Among dealt sites, small ones share one.
+
+    Those that train are pooled apart from the others, so that no new site changes the training.
+    """
+    training, strength = spec.training_domains, float(spec.hparams["combat_strength"])
+    if not spec.dealing:
+        return site_corrections(sites, training, strength)
+    pool_of = {
+        site: site if len(features) >= FEWEST_ALIGNED else f"\t{site in training}"
+        for site, features in sites.items()
+    }
+    pools = {
+        pool: torch.cat([sites[site] for site in sites if pool_of[site] == pool])
+        for pool in dict.fromkeys(pool_of.values())
+    }
+    pools = {pool: features for pool, features in pools.items() if len(features) > 1}
+    reference = [pool for pool in dict.fromkeys(map(pool_of.get, training)) if pool in pools]
+    found = site_corrections(pools, reference, strength)
+    unchanged = Correction(torch.ones(()), torch.zeros(()))
+    return {site: found.get(pool, unchanged) for site, pool in pool_of.items()}
+
+
 def harmonized(parts: Mapping[FeaturePart, Tensor], spec: RunSpec) -> dict[FeaturePart, Tensor]:
     """Corrects a frozen run's features. An augmented view gets its domain's plain correction."""
     plain = {part.domain: features for part, features in parts.items() if not part.view}
-    correct = site_corrections(plain, spec.training_domains, float(spec.hparams["combat_strength"]))
+    correct = corrections_of_run(plain, spec)
     return {part: correct[part.domain](features) for part, features in parts.items()}

@@ -92,8 +92,7 @@ class PatchRows(RunRows):
         self._feed = PatchFeed(
             index, reader, cache, workers, world.device, augmentation.all_on_device
         )
-        training = [*map(self.training_rows, spec.training_domains)]
-        often = [*map(self.validation_rows, spec.validation_domains)]
+        training, often = self.training_parts, self.validation_parts
         if spec.score_every_checkpoint:
             often += [self.rows[domain] for domain in spec.held_out]
         self._feed.kept.reserve([*often, *training, *self.rows.values()])
@@ -129,8 +128,7 @@ class PatchRows(RunRows):
 
     def batches(self, steps: range) -> Iterator[Batch]:
         windows = sum(len(order.streams) for order in self.orders)
-        validation = [self.validation_rows(domain) for domain in self.spec.validation_domains]
-        self._feed.read_often(validation, windows * WINDOW_SHARDS)
+        self._feed.read_often(self.validation_parts, windows * WINDOW_SHARDS)
         return map(self._batch, steps, self._feed.stream(self._work, steps, self._my_rows))
 
     def batch(self, step: int) -> Batch:

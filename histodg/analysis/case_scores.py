@@ -1,5 +1,6 @@
 """One model's scores on one set of cases, with intervals by the jackknife over patients."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,15 +13,16 @@ from histodg.analysis.intervals import LEVEL, Interval
 from histodg.analysis.jackknife import Counts, auroc_without_each, known_mean, ratio
 from histodg.analysis.tallies import CALIBRATION_BINS, Tally, tally
 from histodg.runs.predictions import score
-from histodg.targets import Floats
+from histodg.targets import Classes, Floats, Grades, Measure, Target
+from histodg.targets.base import Predictions, Truth
 from histodg.targets.classes import CLASS_MEASURES, recalls
+from histodg.targets.grades import KAPPA
 
-TITLES = {
-    **{str(name): measure.title for name, measure in CLASS_MEASURES.items()},
-    "sensitivity": "sensitivity",
-    "specificity": "specificity",
-}
-"""The titles of the measures that get intervals, by their names."""
+RATES = tuple(Measure(name=name, title=name) for name in ("sensitivity", "specificity"))
+TITLES = {measure.name: measure.title for measure in (*CLASS_MEASURES.values(), *RATES)}
+"""The titles of a classifier's measures, by their names."""
+MOST_BLOCKS = 20
+"""For the measures that are taken anew each time, patients are left out in so many blocks."""
 
 CELLS_AT_ONCE = 250_000
 """How many cells of confusion matrices are held at a time, whatever the number of patients."""
@@ -46,6 +48,20 @@ def effective_count(weights: Floats | Counts) -> float:
 
 def t_quantile(dof: float, level: float = (1 + LEVEL) / 2) -> float:
     return float(stdtrit(max(dof, 1), level))
+
+
+def measures_of(target: Target) -> list[Measure]:
+    """Lists what `score_cases` takes."""
+    rates = RATES if isinstance(target, Classes) else ()
+    return [*target.measures, *rates, *target.further_measures]
+
+
+def link_interval(measure: Measure, value: float, variance: float, dof: float) -> Interval | None:
+    """Returns Student's interval on the measure's link scale, or None if it would have no width."""
+    if not (measure.lowest < value < measure.highest and variance > 0 and dof >= 1):
+        return None
+    half = t_quantile(dof) * variance**0.5 * measure.link_slope(value)
+    return measure.unlink(measure.link(value) - half), measure.unlink(measure.link(value) + half)
 
 
 class Support(NamedTuple):
@@ -84,6 +100,8 @@ class Jackknifed(NamedTuple):
     without_each: Floats
     supports: tuple[Support, ...]
     """The ways to count its evidence. The interval is the widest that they give."""
+    measure: Measure | None = None
+    """It is given unless the value is a share of the samples, and has Wilson's interval."""
 
     @property
     def variance(self) -> float:
@@ -102,6 +120,8 @@ class Jackknifed(NamedTuple):
         """
         if not self._has_variance():
             return None
+        if self.measure:
+            return link_interval(self.measure, self.value, self.variance, self.dof)
         value = self.value
         pull = max(map(self._pull, self.supports))
         centre = (value + pull / 2) / (1 + pull)
@@ -162,18 +182,66 @@ class CaseScores:
         classes = probabilities.shape[1]
         cells = labels * classes + answers
         confusion = np.bincount(cells, minlength=classes**2).reshape(classes, classes)
-        values = _counted_measures(confusion, cells, patients, positive)
-        values["auroc"] = _aurocs(labels, probabilities, patients, positive)
-        supports = _supports(labels, answers, patients, positive)
         table = pd.DataFrame(probabilities).add_prefix("p")
         table = table.assign(domain="", key=table.index, group="all", label=labels)
         return cls(
-            {n: Jackknifed(float(values[n][0]), values[n][1:], supports[n]) for n in TITLES},
+            _class_measures(labels, probabilities, answers, patients, positive),
             confusion,
             score(labels, probabilities, positive).loss,
             tally(table, positive),
             _calibration_floor(labels, probabilities, patients),
         )
+
+
+def score_cases(
+    target: Target, truth: Truth, predictions: Predictions, patients: Labels
+) -> dict[str, Jackknifed]:
+    """Takes each of `measures_of` any target, by its name. `patients` numbers them from 0."""
+    if isinstance(target, Classes):
+        answers = target.called(predictions)
+        found = _class_measures(truth, predictions, answers, patients, target.positive)
+        support = Support.by_class(patients, truth)
+        others: list[Measure] = [KAPPA] if isinstance(target, Grades) else []
+    else:
+        found, needed, others = {}, target.needed_stratum, list(target.measures)
+        counted = patients if needed is None else patients[target.strata(truth) == needed]
+        support = Support.pooled(counted)
+    for measure in others:
+        value = np.array(target.measure(measure.name, truth, predictions), float)
+        without = target.without_each(measure.name, truth, predictions, patients)
+        found[measure.name] = Jackknifed(float(value), without, (support,), measure)
+
+    blocks = patients % MOST_BLOCKS
+    rests = [blocks != block for block in np.unique(blocks)] if blocks.any() else []
+    whole = target.further_scores(truth, predictions)
+    each = [target.further_scores(truth[rest], predictions[rest]) for rest in rests]
+    support = support._replace(dof=min(support.dof, len(rests) - 1))
+    for measure in target.further_measures:
+        values = np.array([scores[measure.name] for scores in (whole, *each)], float)
+        found[measure.name] = Jackknifed(float(values[0]), values[1:], (support,), measure)
+    return {measure.name: found[measure.name] for measure in measures_of(target)}
+
+
+def mean_over_trials(trials: Sequence[Jackknifed]) -> Jackknifed:
+    """Averages a measure over several models that were scored on the same cases."""
+    without = np.mean([each.without_each for each in trials], 0)
+    return trials[0]._replace(value=float(np.mean([t.value for t in trials])), without_each=without)
+
+
+def _class_measures(
+    labels: Labels,
+    probabilities: Probabilities,
+    answers: Labels,
+    patients: Labels,
+    positive: int | None,
+) -> dict[str, Jackknifed]:
+    classes = probabilities.shape[1]
+    cells = labels * classes + answers
+    confusion = np.bincount(cells, minlength=classes**2).reshape(classes, classes)
+    values = _counted_measures(confusion, cells, patients, positive)
+    values["auroc"] = _aurocs(labels, probabilities, patients, positive)
+    supports = _supports(labels, answers, patients, positive)
+    return {n: Jackknifed(float(values[n][0]), values[n][1:], supports[n]) for n in TITLES}
 
 
 def _counted_measures(
@@ -272,4 +340,4 @@ def _calibration_floor(
 
 
 def _variance(without_each: Floats) -> float:
-    return float(without_each.var() * (len(without_each) - 1))
+    return float(without_each.var() * (len(without_each) - 1)) if len(without_each) else np.nan
