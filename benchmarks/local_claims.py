@@ -165,7 +165,7 @@ def main() -> None:
         for target, site in CALIBRATED
     }
     show("A target sensitivity", claims)
-    floors = {name: floor_claims(*sizes, repeats) for name, *sizes in PERFECT}
+    floors = {name: floor_claims(patients, samples, repeats) for name, patients, samples in PERFECT}
     show("The floor of the calibration error", floors)
 
 

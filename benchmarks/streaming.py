@@ -48,7 +48,7 @@ def pack_noise(workspace: Workspace) -> Description:
             Sample(f"{domain}{number}-{n}", encode(image), n % 2, "", "", no_stain)
             for n, image in enumerate(images)
         )
-        return write_shard(folder, domain, number, INFO.classes, samples)
+        return write_shard(folder, domain, number, INFO, samples)
 
     return write_variant(
         Location.of(workspace, INFO.name),

@@ -11,7 +11,7 @@ from scipy.special import expit
 from benchmarks.claims.inputs import Runs
 from histodg.runs.predictions import score, score_without_each_fold
 from histodg.runs.record import Checkpoint, Roles, best_checkpoint
-from histodg.targets import Floats
+from histodg.targets import Classes, Floats
 
 PATIENTS, VALIDATED, TRIALS, CHECKPOINTS = 100, 20, 3, 10
 LABELS = np.arange(PATIENTS) % 2
@@ -33,7 +33,9 @@ def _outcome(roles: Roles | None, weakening: float, random: np.random.Generator)
             skills, checkpoints = random.normal(0.9, 0.1, CHECKPOINTS), []
             for step, skill in enumerate(skills):
                 labels, answers = LABELS[aside], predict(training, skill)[aside]
-                folds = score_without_each_fold(labels, answers, aside.astype(str), 1)
+                folds = score_without_each_fold(
+                    Classes(["0", "1"], 1), labels, answers, aside.astype(str)
+                )
                 validation = {training: score(labels, answers, 1)}
                 checkpoints.append(
                     Checkpoint(step=step, losses={}, validation=validation, leave_fold_out=folds)

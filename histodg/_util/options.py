@@ -58,7 +58,7 @@ def _docstrings(declaration: type) -> dict[str, str]:
     """Reads the attributes' docstrings from the source, since Python does not keep them."""
     (definition,) = ast.parse(textwrap.dedent(inspect.getsource(declaration))).body
     assert isinstance(definition, ast.ClassDef)
-    docs = {}
+    docs: dict[str, str] = {}
     # A TypedDict does not keep its bases either, so they are looked up by their names.
     names = vars(inspect.getmodule(declaration))
     for base in (names.get(ast.unparse(base)) for base in definition.bases):

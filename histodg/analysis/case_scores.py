@@ -11,7 +11,7 @@ from scipy.special import stdtrit
 
 from histodg.analysis.intervals import LEVEL, Interval
 from histodg.analysis.jackknife import Counts, auroc_without_each, known_mean, ratio
-from histodg.analysis.tallies import CALIBRATION_BINS, Tally, tally
+from histodg.analysis.tallies import CALIBRATION_BINS, ClassTally, tally
 from histodg.runs.predictions import score
 from histodg.targets import Classes, Floats, Grades, Measure, Target
 from histodg.targets.base import Predictions, Truth
@@ -164,7 +164,7 @@ class CaseScores:
     """By the names in TITLES."""
     confusion: Counts
     loss: float
-    curves: Tally
+    curves: ClassTally
     """The ROC and calibration curves, which no threshold changes."""
     calibration_floor: float | None
     """The calibration error that a perfectly calibrated model stays below, 19 times in 20, on

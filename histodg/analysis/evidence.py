@@ -87,7 +87,7 @@ class Evidence:
 
     def by_domain(self) -> dict[str, list[Tally]]:
         """Lists each domain's tallies, of every method and trial."""
-        found = defaultdict(list)
+        found: dict[str, list[Tally]] = defaultdict(list)
         for (_, domain), by_trial in self.tallies.items():
             found[domain] += by_trial.values()
         return found

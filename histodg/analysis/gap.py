@@ -40,7 +40,7 @@ class Gap:
 
     method: str
     scale: Scale
-    """It is accuracy's if the runs have no validation score under the measure that was asked for."""
+    """It is accuracy's if the runs did not validate the measure that was asked for."""
     pooled: bool
     """Whether sites were scored together, as dealt sites validate."""
     validation: float

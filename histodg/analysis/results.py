@@ -253,10 +253,10 @@ class Results(Roster):
 
     def confusion(self, pick: Pick) -> list[list[int]] | None:
         recorded = None if self.by_group or pick.members else pick.scores.confusion
-        if recorded is None and not self.imported and pick.record.spec.data.classes:
-            if isinstance(tally := self.tally(pick), ClassTally):
-                counts: list[list[int]] = tally.confusion.tolist()
-                return counts
+        is_missing = recorded is None and not self.imported and pick.record.spec.data.classes
+        if is_missing and isinstance(tally := self.tally(pick), ClassTally):
+            counts: list[list[int]] = tally.confusion.tolist()
+            return counts
         return recorded
 
     def one_class_trials(self, dataset: str, method: str, domain: str, shown: Metric) -> int:

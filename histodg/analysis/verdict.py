@@ -21,7 +21,7 @@ NEAR_TIE = 0.01
 
 @dataclass(frozen=True)
 class FairPick:
-    """The method that the other domains would choose for one domain or fold, and its score there."""
+    """The method that the others would choose for one domain or fold, and its score there."""
 
     domain: str
     weight: float

@@ -75,7 +75,7 @@ def report(
         str | None,
         typer.Option(
             metavar="NAME",
-            help="The measure that picks them, or `own` for each column's. Default: report.select_by.",
+            help="The measure that picks them; own is each column's. Default: report.select_by.",
         ),
     ] = None,
     part: Annotated[

@@ -140,7 +140,7 @@ class HeldOut(BaseModel):
     scores: dict[str, dict[Metric, float | None]]
     """By domain, as means over the trials."""
     overall: float | None = None
-    """The domains' scores in the main measure, weighted by their precision. None before format 4."""
+    """The domains' main scores, weighted by their precision. None before format 4."""
     forecast: Forecast | None = None
 
 
@@ -353,7 +353,8 @@ class ModelCard(Member, Stored):
         return (
             f"{summary} {MEASURES[self.metric].title} {self._text(value)} "
             f"({listed}), of single uncalibrated networks that were trained the same way without "
-            f"that {'domain' if self.spec.tests_new_sites else 'fold'}, over {counted(self.held_out.trials, 'trial')}."
+            f"that {'domain' if self.spec.tests_new_sites else 'fold'}, "
+            f"over {counted(self.held_out.trials, 'trial')}."
         )
 
     def _forecast(self) -> str:

@@ -104,7 +104,7 @@ def nearest_precision(name: Precision, device: torch.device) -> torch.dtype:
     if device.type == "cuda":
         generation = torch.cuda.get_device_capability(device)[0]
         supported = generation >= (8 if name == "bfloat16" else 7)
-    elif not torch.backends.mkldnn.is_available():  # type: ignore[no-untyped-call]
+    elif not torch.backends.mkldnn.is_available():
         supported = False
     elif name == "bfloat16":
         supported = torch.ops.mkldnn._is_mkldnn_bf16_supported()

@@ -108,7 +108,7 @@ def folds_of(roles: Roles, dealing: Dealing | None, cross_validates: bool) -> li
             "sweep.leave_one_domain_out needs a few large sites that are held out in turn, and "
             "these are dealt into folds. Set it to false."
         )
-    if cross_validates and (oles.test or roles.validation):
+    if cross_validates and (roles.test or roles.validation):
         raise UserError(
             "sweep.leave_one_domain_out selects by holding out each domain in turn, so it "
             "cannot go with domains.validate or domains.test. Set it to false, and name the "

@@ -223,9 +223,15 @@ class ResolvedMethod:
         stamp = fingerprint, data.variant, data.variant_version, self.backbone.version
         # An index of bags holds their labels, and so belongs to one dataset.
         shared = bool(data.samples) and not of_slides
-        how = {"of_slides": of_slides, "shared": shared}
         plain = [
-            FeaturePart(spec.dataset, *stamp, domain, precision=spec.protocol.precision, **how)
+            FeaturePart(
+                spec.dataset,
+                *stamp,
+                domain,
+                precision=spec.protocol.precision,
+                of_slides=of_slides,
+                shared=shared,
+            )
             for domain in spec.used_domains
         ]
         name, versions = self.method.augmenter, {}

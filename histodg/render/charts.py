@@ -77,8 +77,8 @@ def _draw_line(axes: Axes, series: Series, colour: str, width: float, alpha: flo
 
 def _write_at_risk(axes: Axes, chart: Chart, colours: dict[str, str]) -> None:
     def write(x: float, line: float, text: str, colour: str, side: str = "center") -> None:
-        place = {"xycoords": ("data", "axes fraction"), "textcoords": "offset points"}
-        axes.annotate(text, (x, 0), (0, -46 - 12 * line), c=colour, ha=side, size=8, **place)
+        units = ("data", "axes fraction"), "offset points"
+        axes.annotate(text, (x, 0), (0, -46 - 12 * line), *units, c=colour, ha=side, size=8)
 
     axes.set_xticks(list(chart.at_risk))
     write(0, 0, "number at risk", "black", "left")

@@ -131,9 +131,9 @@ def methods_paragraph(results: Results, verdict: Verdict, samples: pd.DataFrame)
         f"{_validation(spec)} The checkpoint"
         + (f" and one of {draws} draws of the hyper-parameters were" if draws > 1 else " was")
         + f" chosen by {selecting}, with {results.settings.selection} selection.",
-        f"The study was run {counted(trials, 'time')}, each with another seed and validation split.",
-        f"Held-out predictions were scored by {measure}, for each {case(results, dataset)}, and the "
-        f"{'sites' if spec.tests_new_sites else 'folds'}' scores were summarized by {summary}.",
+        f"The study was run {counted(trials, 'time')}, each with its own seed and split.",
+        f"Held-out predictions were scored by {measure}, for each {case(results, dataset)}, and "
+        f"the {'sites' if spec.tests_new_sites else 'folds'}' scores were summarized by {summary}.",
         "Intervals come from the jackknife over patients.",
     ]
     if (entrants := verdict.comparison.entrants) > 1:
@@ -175,4 +175,5 @@ def _validation(spec: RunSpec) -> str:
     if sites := spec.validation_only_domains:
         return f"{listing(sites, 6)} served for validation."
     unit = "patients" if spec.protocol.split_by == "group" else "samples"
-    return f"{spec.protocol.validation_fraction:.0%} of the training {unit} were set aside for validation."
+    share = spec.protocol.validation_fraction
+    return f"{share:.0%} of the training {unit} were set aside for validation."

@@ -12,8 +12,8 @@ from histodg.analysis.cost import costs
 from histodg.analysis.encoders import Encoders, Entrant
 from histodg.analysis.intervals import LEVEL
 from histodg.analysis.results import Results
-from histodg.analysis.tallies import CALIBRATION_BINS, ClassTally
 from histodg.analysis.summaries import Scale
+from histodg.analysis.tallies import CALIBRATION_BINS, ClassTally
 from histodg.analysis.tallies import MEASURES as OTHER_MEASURES
 from histodg.analysis.verdict import Verdict
 from histodg.render.entries import (
@@ -84,7 +84,10 @@ def difference_table(results: Results, dataset: str, comparison: Comparison) -> 
     if not comparison.differences:
         return None
     metric, baseline, rows = results.main_metric, comparison.baseline, []
-    scale, domains = comparison.scale, [] if has_many_domains(results, dataset) else comparison.domains
+    scale, domains = (
+        comparison.scale,
+        [] if has_many_domains(results, dataset) else comparison.domains,
+    )
     for method, difference in comparison.differences.items():
         found, dropped = difference.estimate, difference.screened_out
         rows.append(
@@ -104,14 +107,15 @@ def difference_table(results: Results, dataset: str, comparison: Comparison) -> 
         own = results.scores(dataset, baseline, domain, metric).mean if baseline else level
         return lead_entry(None if level is None or own is None else scale.merit(level - own), scale)
 
-    count =
-comparison.entrants - 1 if baseline else len(rows)
+    count = comparison.entrants - 1 if baseline else len(rows)
     notes = [_interval_note(comparison, count)]
     usual = listing((str(found.baseline) for found in comparison.differences.values()), 3)
     return Table(
         f"{slug(dataset)}-{'differences' if baseline else 'settings'}",
         f"{dataset_label(results, dataset)}: "
-        + _lead_title(scale, measure_title(results, dataset), baseline or f"the same method ({usual})"),
+        + _lead_title(
+            scale, measure_title(results, dataset), baseline or f"the same method ({usual})"
+        ),
         ["algorithm", "difference", "on these domains", "over domains", *domains],
         rows,
         notes + footnotes(rows),
@@ -226,14 +230,20 @@ def winner_table(results: Results, verdict: Verdict) -> Table | None:
     dataset, metric = verdict.dataset, results.main_metric
     name, unit, weights = MEASURES[metric].title, MEASURES[metric].unit, [p.weight for p in picks]
     rows = [
-        [words(p.domain), method_entry(results, p.method), number(p.score, unit), number(p.top_score, unit)]
+        [
+            words(p.domain),
+            method_entry(results, p.method),
+            number(p.score, unit),
+            number(p.top_score, unit),
+        ]
         for p in picks
     ]
     means = fmean([p.score for p in picks], weights), fmean([p.top_score for p in picks], weights)
     rows.append([words(results.summary.value), words(""), *(number(mean, unit) for mean in means)])
     return Table(
         f"{slug(dataset)}-winner",
-        f"{dataset_label(results, dataset)}: picking the winner without its own score, in {unit.name}",
+        f"{dataset_label(results, dataset)}: picking the winner without its own score, "
+        f"in {unit.name}",
         ["domain", "best on the others", f"its {name}", f"{name} of the table's best"],
         rows,
         ["The table's best was picked by the scores that it shows, which flatters it."],
@@ -297,7 +307,8 @@ def encoder_title(found: Encoders) -> str:
 def encoder_lines(results: Results, found: Encoders) -> list[str]:
     best, *others = (each for each in found.entrants if each.method == found.entrants[0].method)
     name = measure_title(results, found.datasets[0])
-    lines = [f"With {best.method}, {best.encoder} leads in {name}, at {found.scale.text(best.score)}."]
+    score = found.scale.text(best.score)
+    lines = [f"With {best.method}, {best.encoder} leads in {name}, at {score}."]
     behind = "Seemingly behind" if found.provisional else "Behind"
     for opening, is_behind in ((behind, True), ("Not shown to be behind", False)):
         named = [
@@ -313,7 +324,10 @@ def encoder_lines(results: Results, found: Encoders) -> list[str]:
 
 
 def encoder_table(results: Results, found: Encoders) -> Table:
-    scale, domains = found.scale, [] if has_many_domains(results, found.datasets[0]) else found.domains
+    scale, domains = (
+        found.scale,
+        [] if has_many_domains(results, found.datasets[0]) else found.domains,
+    )
 
     def entries(entrant: Entrant) -> list[TableEntry]:
         own = number(scale.score(entrant.score), scale.measure.unit)
@@ -328,8 +342,7 @@ def encoder_table(results: Results, found: Encoders) -> Table:
         ]
 
     rows = [
-        [method_entry(results, e.method), words(e.encoder), *entries(e)]
-        for e in found.entrants
+        [method_entry(results, e.method), words(e.encoder), *entries(e)] for e in found.entrants
     ]
     name, leader = measure_title(results, found.datasets[0]), found.entrants[0].encoder
     note = (

@@ -228,8 +228,8 @@ def difference_plot(table: Table, unit: Unit) -> Picture:
             axes.hlines(rows, lows, highs, colour, linewidth=width, label=label)
     each = [(_scaled(e, unit), y) for y, row in enumerate(table.rows) for e in row[4:]]
     if each:
-        marks = {"marker": "|", "linewidths": 1, "label": "one domain", "zorder": 3}
-        axes.scatter(*np.transpose(each), s=60, c=ORANGE, **marks)
+        values, rows = np.transpose(each)
+        axes.scatter(values, rows, 60, ORANGE, marker="|", lw=1, label="one domain", zorder=3)
     means = [_scaled(row[1], unit) for row in table.rows]
     axes.scatter(means, range(len(names)), 22, BLUE, label="mean", zorder=4)
     # With few domains one interval can span everything, and would squeeze the rest into a line.

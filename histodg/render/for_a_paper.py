@@ -1,4 +1,4 @@
-"""What a paper on a prediction model reports (TRIPOD+AI), for the method that a verdict features."""
+"""What a paper on a prediction model reports (TRIPOD+AI), for a verdict's featured method."""
 
 import math
 from dataclasses import dataclass, replace
@@ -61,7 +61,7 @@ def for_a_paper(
         _pooled_table(results, dataset, method, scores),
         chart_drawing(
             f"{slug(dataset)}-pooled-curves",
-            f"{label}: {method}'s held-out predictions, pooled over all sites",
+            f"{label}: {method}'s held-out predictions of all sites together",
             [target.charts(*pair) for pair in predicted],
             bounded=patients.max() + 1 == len(patients),
         ),
@@ -108,7 +108,7 @@ def _forest(
         ForestRow("pooled", pooled.value, pooled.interval, int(sizes.sum())),
     ]
     caption = (
-        f"Lines and diamonds are {LEVEL:.0%} intervals. The overall score weighs the sites by their "
+        f"Lines and diamonds are {LEVEL:.0%} intervals. The overall score weighs sites by their "
         "precision, and its interval allows for other sites like them. The pooled one takes all "
         "predictions together, and so also rewards knowing how common the outcome is at a site."
     )
@@ -134,7 +134,7 @@ def _pooled_table(
         rows.append([name, score(found.value, measure.unit, found.interval)])
     return Table(
         f"{slug(dataset)}-pooled",
-        f"{dataset_label(results, dataset)}: {method}'s held-out predictions, pooled over all sites",
+        f"{dataset_label(results, dataset)}: {method}'s held-out predictions of all sites together",
         ["measure", f"mean over trials ({LEVEL:.0%} interval)"],
         rows,
         ["The intervals are for other patients at these sites, with these trained networks."],

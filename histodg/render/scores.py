@@ -34,8 +34,8 @@ from histodg.targets import MEASURES
 
 MOST_METHODS_BY_SITE = 4
 SUMMARIES = {
-    Summary.OVERALL: "overall weighs each domain by its precision",
     Summary.AVERAGE: "average weighs all alike",
+    Summary.OVERALL: "overall weighs each by its precision",
     Summary.POOLED: "pooled takes all predictions together",
 }
 
@@ -79,7 +79,7 @@ def domain_table(results: Results, dataset: str, metric: Metric, *, pooled: bool
     if results.summary is Summary.OVERALL:
         summaries += [Summary.OVERALL, Summary.POOLED] if pooled else [Summary.OVERALL]
         meanings = [meaning for summary, meaning in SUMMARIES.items() if summary in summaries]
-        notes.append(f"The verdict goes by overall: {'; '.join(meanings)}.")
+        notes.append(f"Over the domains, {', '.join(meanings)}. The verdict goes by overall.")
     columns: list[str | Summary] = [*domains, *summaries]
 
     def validation(method: str) -> TableEntry:
@@ -156,7 +156,7 @@ def subgroup_table(results: Results, dataset: str) -> Table | None:
     if not rows:
         return None
     note = (
-        f"Each subgroup is pooled over the sites. In brackets is the {LEVEL:.0%} interval for other "
+        f"Each subgroup is pooled over sites. In brackets is the {LEVEL:.0%} interval for other "
         "patients. scores.csv has every method."
     )
     header = ["subgroup", plural(case(results, dataset)), *methods]
@@ -185,7 +185,8 @@ def dataset_table(results: Results, datasets: list[str], name: str, title: str) 
     labels = [*(dataset_label(results, dataset) for dataset in datasets), AVERAGE]
     return Table(
         name,
-        f"{title}: {_held_out(results)} scores{by} in {MEASURES[results.main_metric].unit.name}, averaged over domains",
+        f"{title}: {_held_out(results)} scores{by} in {MEASURES[results.main_metric].unit.name}, "
+        "averaged over domains",
         ["algorithm", *(f"{on} {MEASURES[m].title}" for on in labels for m in results.metrics)],
         shaded(rows, _lower_is_better(results.main_metric, len(rows[0]))),
         footnotes(rows) + _not_applicable(results, datasets),
@@ -203,7 +204,7 @@ def scores_csv(results: Results, *, with_trials: bool = False) -> str:
     An experiment's table is without `with_trials`, and without the rows that need predictions.
     """
     marked = any(mode != FINE_TUNED for mode in results.modes.values())
-    first = [metric for metric in ("accuracy", "f1") if metric in results.measures]
+    first: list[Metric] = [metric for metric in ("accuracy", "f1") if metric in results.measures]
     later = [metric for metric in MEASURES if metric in results.measures and metric not in first]
 
     def columns(dataset: str) -> list[str | Summary | Subgroup]:

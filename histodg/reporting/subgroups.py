@@ -32,7 +32,7 @@ def keys_by_subgroup(workspace: Workspace, dataset: str, column: str) -> dict[Su
 def _other_cells(
     workspace: Workspace, dataset: str, column: str
 ) -> dict[tuple[str, str], dict[str, str] | None]:
-    """Reads the table's other columns. They may identify patients, so only this machine has them."""
+    """Reads the table's other columns. They may identify patients, so they are never shared."""
     name = dataset.removesuffix(SMALL_SUFFIX)
     try:
         listing = Listing.open(workspace, Source.read(workspace.source(name)), complete=False)

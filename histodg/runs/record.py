@@ -155,8 +155,9 @@ class RunSpec(BaseModel):
     def name(self) -> str:
         """A readable relative path, without extension, that is unique within one experiment."""
         domains = "+".join(map(slug, self.held_out)) or "none"
-        if self.dealing and self.held_out in self.dealing.folds.values():
-            domains = slug(next(n for n, own in self.dealing.folds.items() if own == self.held_out))
+        for fold, sites in self.dealing.folds.items() if self.dealing else ():
+            if self.held_out in (sites, [fold]):
+                domains = slug(fold.replace(" ", "_"))
         if len(domains) > LONGEST_DOMAIN_LIST:
             domains = f"{len(self.held_out)}-domains-{digest(self.held_out)[:6]}"
         method = re.sub(r"[^\w.+-]", "_", self.method)

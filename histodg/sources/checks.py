@@ -64,9 +64,9 @@ def check_counts(counts: Counts, allowed: Allowed, design: Design = "in turn") -
 def _require_classes_of_several(sizes: dict[str, int]) -> None:
     if 2 * len(lone := [name for name, size in sizes.items() if size < 2]) > len(sizes):
         raise UserError(
-            f"{len(lone):,} of the {len(sizes):,} labels have one sample each ({listing(lone, 6)}), "
-            "so no model could learn them and be tested on them. An id or free text is no class. "
-            "--column label=COLUMN names another column."
+            f"{len(lone):,} of the {len(sizes):,} labels have one sample each "
+            f"({listing(lone, 6)}), so no model could learn them and be tested on them. An id or "
+            "free text is no class. --column label=COLUMN names another column."
         )
 
 

@@ -265,8 +265,8 @@ def _require_classes(title: str, header: Header, entries: Sequence[Entry]) -> No
     if is_measurement(column, values):
         raise UserError(
             f"{title}: {column} holds {len(values):,} different numbers ({listing(values, 4)}), "
-            f"so it is a measurement or an id, and not a class. {OTHER_TARGETS} Or name a column of "
-            "classes with --column label=COLUMN. If these are codes, name them with --map "
+            f"so it is a measurement or an id, and not a class. {OTHER_TARGETS} Or name a column "
+            "of classes with --column label=COLUMN. If these are codes, name them with --map "
             "CODE=CLASS."
         )
 

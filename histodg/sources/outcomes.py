@@ -33,7 +33,7 @@ def label_of(kind: str, values: Mapping[str, str], mapped: str) -> str:
 
 
 def require_plain_events(title: str, column: str, labels: LabelMap) -> None:
-    """Refuses codes such as 0 and 1, unless the column's name or `--map` says which is the event."""
+    """Refuses codes such as 0 and 1, unless the column's name or `--map` explains them."""
     words = column_words(column)
     is_plain = any(map(_OF_AN_EVENT.fullmatch, words)) and not any(
         map(_OF_ITS_OPPOSITE.fullmatch, words)

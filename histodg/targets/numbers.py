@@ -79,7 +79,7 @@ class Number(Target):
 
     def strata(self, truth: Truth) -> NDArray[np.int64]:
         """Numbers the thirds of these samples' values."""
-        edges = np.quantile(truth, np.arange(1, len(STRATA)) / len(STRATA)) if len(truth) else []
+        edges = np.quantile(truth, np.arange(1, len(STRATA)) / len(STRATA)) if len(truth) else truth
         return np.searchsorted(edges, truth).astype(np.int64)
 
     @property

@@ -23,7 +23,7 @@ NEWTON_STEPS = 100
 def risk_scores(
     happened: NDArray[np.bool_], risk: NDArray[Any], called: NDArray[np.bool_]
 ) -> dict[str, float | None]:
-    """Returns each of `RISK_MEASURES` by its name. `called` marks the samples that are predicted."""
+    """Returns each of `RISK_MEASURES` by its name. `called` marks the answers of yes."""
     risk = risk.astype(np.float64)
     scores: dict[str, float | None] = dict.fromkeys(measure.name for measure in RISK_MEASURES)
     scores["ppv"] = float(happened[called].mean()) if called.any() else None

@@ -112,7 +112,7 @@ def survival_charts(truth: Floats, high: NDArray[np.bool_], survival_at: Surviva
     predicted = survival_at(moment)
     alike = equal_groups(predicted, int(np.clip(events.sum() // 20, 2, 8)))
     seen = [survival_curve(times[own], events[own], np.array([moment])) for own in alike]
-    lows, highs = np.hstack([curve.bounds for curve in seen])
+    lows, highs = np.hstack([curve.bounds for curve in seen if curve.bounds])
     means = np.array([predicted[own].mean() for own in alike])
     points = Series(means, np.hstack([curve.y for curve in seen]), "points", "", (lows, highs))
     return [

@@ -5,7 +5,9 @@ import json
 import shutil
 import warnings
 import zipfile
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -30,7 +32,7 @@ class _Logits(nn.Module):
         super().__init__()
         # The tracer reads every property of a submodule, and a rule's raise outside training. So
         # it is shown only the tensors, which it must hold as attributes to move them to a GPU.
-        self._run = lambda levels: network(levels) + network.offsets
+        self._run: Callable[[Tensor], Tensor] = lambda levels: network(levels) + network.offsets
         self.weights = nn.ParameterList(network.parameters())
         for number, buffer in enumerate(network.buffers()):
             self.register_buffer(f"buffer_{number}", buffer)
@@ -58,7 +60,7 @@ def _follow_input_device(traced: torch.jit.ScriptModule) -> None:
 
     WSInfer moves the network to a GPU when it has one.
     """
-    graph = traced.graph
+    graph: Any = traced.graph
     constants = graph.findAllNodes("prim::Constant")
     devices = [node for node in constants if node.output().type().kind() == "DeviceObjType"]
     if not devices:

@@ -33,7 +33,7 @@ from histodg.workspace import Workspace
 SAMPLES_PER_PART = 512
 """The most samples of a domain's training part, and of its validation part, that are described."""
 MOST_SITES_APART, FEWEST_TRAINING_APART = 8, 32
-"""Of dealt sites, the largest are described apart if they have enough samples, and the rest as one."""
+"""The largest of dealt sites are described apart, and all others as one."""
 
 
 def learn_checks(
@@ -125,7 +125,7 @@ def _fit_detector(
 
 
 def check_parts(spec: RunSpec, table: pd.DataFrame) -> list[tuple[Rows, Rows, Rows]]:
-    """Picks some training and some validation rows of each site, and numbers the latter's patients."""
+    """Picks some training and validation rows of each site, and numbers the latter's patients."""
     samples, groups = FoldSamples.of(spec, table), table["group"].to_numpy(str)
     sites = [samples.rows[domain] for domain in spec.training_domains]
     if spec.dealing:

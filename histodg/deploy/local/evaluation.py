@@ -138,7 +138,7 @@ class Findings:
 
 def _row(name: str, result: GroupResult) -> dict[str, Any]:
     def columns(names: list[str]) -> dict[str, float]:
-        found = {}
+        found: dict[str, float] = {}
         for name in names:
             measure = result.measures[name]
             low, high = measure.interval or (math.nan, math.nan)

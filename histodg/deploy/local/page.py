@@ -25,7 +25,7 @@ MOST_SLIDES_LISTED = 40
 
 def page(findings: Findings, keys: RowKeys) -> str:
     """Renders the page. It shows keys in place of patients and files, and adds them to `keys`."""
-    summary = [Items(headlines(findings)), Paragraph(findings.card.notice, "note")]
+    summary: list[Block] = [Items(headlines(findings)), Paragraph(findings.card.notice, "note")]
     scores = present(
         *score_tables(findings), _forest(findings), _curves(findings), _confusion_table(findings)
     )

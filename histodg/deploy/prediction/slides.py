@@ -98,7 +98,7 @@ class SlidePrediction:
         ]
         if not self.classes:
             values = self.tiles[self._value].to_numpy()
-            ticks = MaxNLocator(4).tick_values(values.min(), values.max()).tolist()
+            ticks = list(MaxNLocator(4).tick_values(values.min(), values.max()))
             layers = [Layer(self._value, values, Normalize(ticks[0], ticks[-1]), ticks)]
         return self._slide().heat_map([self.name, *self.caption], layers)
 
