@@ -1,4 +1,4 @@
-"""How often the forecast and the intervals hold among uneven sites: `python -m benchmarks.forecast`.
+"""How often the forecast and the intervals hold at uneven sites: `python -m benchmarks.forecast`.
 
 By default it simulates synthetic studies patient by patient, in which each site's true AUROC is
 known. With `--workspace`, it leaves out each site of that workspace's real studies in turn.

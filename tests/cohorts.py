@@ -10,7 +10,7 @@ SURVIVAL = {"time": "days", "event": "died"}
 
 
 def write_cohort(folder, kind="bags", sizes=SIZES):
-    """Writes a file for each patient, and returns their table. One hidden trait sets all targets."""
+    """Writes a file for each patient, and returns their table. One trait sets all targets."""
     random, rows = np.random.default_rng(0), []
     folder.mkdir(exist_ok=True)
     for site, size in sizes.items():

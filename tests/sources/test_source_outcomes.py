@@ -82,7 +82,7 @@ def first(value):
 @pytest.mark.parametrize(
     ("changes", "options", "message"),
     [
-        ({"days": first(-3)}, {"column": SURVIVAL}, "row 2: the time '-3' is negative"),
+        ({"days": first(-3)}, {"column": SURVIVAL}, "row 1: the time '-3' is negative"),
         ({"days": first("[Not Available]")}, {"column": SURVIVAL}, r"Not Available\]=exclude"),
         (
             {"died": lambda died: died + 1},
