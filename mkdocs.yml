@@ -20,6 +20,7 @@ nav:
       - guides/patches.md
       - guides/annotated-slides.md
       - guides/slide-labels.md
+      - guides/cohorts.md
       - guides/paper.md
       - guides/encoders.md
       - guides/sweeps.md
@@ -43,4 +44,5 @@ nav:
   - limits.md
   - figures.md
   - credits.md
+  - CHANGELOG.md
   - CONTRIBUTING.md

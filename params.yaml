@@ -4,8 +4,10 @@
 dataset: demo  # the first `histodg add` puts its own here
 algorithms: null  # such as [ERM, CORAL]; `histodg algorithms` lists them
 
-# Left empty, each domain is held out in turn. Name domains to fix their roles instead.
+# A few large sites are held out in turn, and others are dealt into five folds.
 domains:
+  folds: null  # another number of folds
+  # Name domains to fix their roles instead.
   train: []
   validate: []
   test: []
@@ -60,7 +62,8 @@ search: {}
 
 report:
   selection: training-domain
-  metric: null  # balanced_accuracy, auroc, f1 or accuracy
+  metric: null  # such as auroc, balanced_accuracy, c_index, spearman or kappa
+  summary: null  # overall or average
   select_by: null
   part: null  # all or in
   by: sample  # or group: one score a patient

@@ -17,10 +17,10 @@ from histodg.planning.applicability import inapplicable_reasons
 from histodg.planning.resolved import NEEDS_IMAGES
 from histodg.planning.specs import plan_features, plan_runs
 from histodg.runs.store import StoredRun
+from histodg.shards.splits import split_bags
 from histodg.shards.streaming import Cache, StreamingReader
 from histodg.sweep.request import SLIDES_SETTINGS
 from histodg.training import loop, runner
-from histodg.training.rows import split_bags
 from histodg.training.runner import Runner
 from histodg.workspace.template import create_workspace
 

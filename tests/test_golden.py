@@ -71,7 +71,7 @@ def results_of_every_design(folder):
         study.sweep(**runs, settings=SETTINGS | settings, workers=1)
         for kind in kinds:
             table = study.report(datasets=kind, metric="auroc", select_by="auroc", **options).scores
-            for row in table.itertuples():
+            for row in table.query("domain not in ('overall', 'pooled')").itertuples():
                 reported[f"{kind}, {design}, {row.domain}"] = row.auroc
 
     root, losses = study.workspace.root, {}

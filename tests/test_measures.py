@@ -1,15 +1,14 @@
 """The measures against scikit-learn, and what a run records of them."""
 
 import warnings
-from typing import get_args
 
 import numpy as np
 import pytest
 from sklearn import metrics
 from small import REPOSITORY, result_of, settings_with, train
 
-from histodg.config import Metric, ReportSettings
-from histodg.errors import DamagedFile
+from histodg.config import ReportSettings
+from histodg.errors import DamagedFile, UserError
 from histodg.runs import integrity
 from histodg.runs.predictions import read_predictions, score
 from histodg.runs.record import Checkpoint, RunRecord, best_checkpoint
@@ -44,8 +43,10 @@ def sample(classes, size=199):
     return labels, weights / weights.sum(1, keepdims=True)
 
 
-def test_the_settings_name_every_measure():
-    assert set(get_args(Metric)) == set(CLASS_MEASURES)
+def test_the_settings_take_every_measure_and_no_other():
+    assert [ReportSettings(metric=name).metric for name in CLASS_MEASURES] == list(CLASS_MEASURES)
+    with pytest.raises(UserError, match="auroc"):
+        settings_with(report={"metric": "aurok"})
 
 
 @pytest.mark.parametrize(("classes", "positive"), TASKS)

@@ -194,8 +194,8 @@ def test_predict_flags_a_new_site_and_not_a_known_one(model_file, sites):
 
 @pytest.mark.slow
 def test_an_older_model_says_what_it_lacks_and_can_be_calibrated(sites, tmp_path):
-    assert "lacks the check" in str(predict(None, OLD_MODEL, sites / "site_c"))
-    done = calibrate(None, OLD_MODEL, sites / "site_c", out=tmp_path / "new")
+    assert "lacks the check" in str(predict(None, OLD_MODEL, sites / "site_c", resize=True))
+    done = calibrate(None, OLD_MODEL, sites / "site_c", resize=True, out=tmp_path / "new")
     assert "was not checked" in str(done) and load_model(tmp_path / "new").card.format == FORMAT
 
 

@@ -69,7 +69,7 @@ def test_repro_prints_and_writes_the_table_and_then_has_nothing_to_do(lab):
         "dataset,algorithm,domain,accuracy,accuracy_se,f1,f1_se,"
         "balanced_accuracy,balanced_accuracy_se,auroc,auroc_se,score,score_se"
     )
-    domains = ["site_a", "site_b", "site_c", "average"]
+    domains = ["site_a", "site_b", "site_c", "average", "overall"]
     assert sorted((row["algorithm"], row["domain"]) for row in rows) == sorted(
         (algorithm, domain) for algorithm in ("ERM", "Macenko") for domain in domains
     )

@@ -76,7 +76,8 @@ def test_every_combination_has_a_meaning(domains, trains, held_out):
     settings, names = settings_with(domains=domains), list("0123")
     roles = roles_of(settings, names)
     assert "".join(roles.train) == (trains or "0123")
-    assert ["".join(fold.held_out) for fold in plan_folds(settings, names)] == held_out
+    info = SIMULATOR.info.model_copy(update={"domains": names})
+    assert ["".join(fold.held_out) for fold in plan_folds(settings, info)] == held_out
 
 
 @pytest.mark.slow

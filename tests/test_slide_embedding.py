@@ -95,7 +95,8 @@ def test_a_bag_holds_the_features_of_the_tissue_tiles(workspace, slides, method,
         expected = backbone(backbone.prepare(torch.from_numpy(np.stack(tiles))))
         assert bag.features == pytest.approx(expected.detach().numpy(), rel=1e-3, abs=1e-5)
     (sample,) = webdataset.WebDataset(bags.index.description.shards[0].path, shardshuffle=False)
-    assert {"features.npy", "coords.npy", "cls"} <= set(sample)
+    assert {"features.npy", "coords.npy"} <= set(sample)
+    assert ("cls" in sample) == bags.index.description.info.shards_hold_labels
     part = resolved.feature_parts(plan(workspace, method)[1][0])[0]
     assert EmbeddingStats.of(workspace, part).precision == "float32"
 

@@ -22,7 +22,7 @@ from histodg.deploy.prediction.command import predict
 from histodg.deploy.prediction.reading import samples_for
 from histodg.errors import UserError
 from histodg.runs.predictions import score
-from histodg.training.rows import split_bags, split_domain
+from histodg.shards.splits import split_bags, split_domain
 from histodg.workspace.catalog import write_catalog
 
 

@@ -128,17 +128,22 @@ def test_the_examples_run_from_outside_the_workspace(tmp_path, monkeypatch):
         (tmp_path / "patches" / domain).rename(tmp_path / "patches" / name)
     monkeypatch.chdir(tmp_path)
     text, names = (REPOSITORY / "docs" / "guides" / "python.md").read_text("utf-8"), {}
-    names["use_tiny"] = use_tiny
+    names |= {"use_tiny": use_tiny, "short": {"train.steps": 40}}
     for example in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
         # The default backbone would be a download.
-        example = example.replace("study.add(", "use_tiny(study.workspace.root)\nstudy.add(")
-        exec(example.replace("size=96", "size=16"), names)
+        example = example.replace(
+            "study.add(", "use_tiny(study.workspace.root, **short)\nstudy.add("
+        )
+        exec(example, names)
 
     study, report = names["study"], names["report"]
     assert set(report.scores.algorithm) >= {"ERM", "CORAL"}
     assert "chance" in report.verdict and "<table" in html.unescape(report._repr_html_())
-    assert names["images"].shape[1:] == (3, 16, 16)
+    assert names["images"].shape[1:] == (3, 40, 40)
     assert [each.recorded for each in study.status().experiments] == [True, True]
-    assert list(names["evaluation"].scores.domain) == ["graz", "leeds", "site_c"]
+    assert list(names["evaluation"].scores.domain) == [
+        *("graz", "leeds", "site_c"),
+        *("average", "overall", "pooled"),
+    ]
     scored = study.predict(histodg.load_model("model.safetensors"), "new_patches").table
     assert len(scored) == 40 and scored.p_tumor.between(0, 1).all()

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import h5py
 import pytest
-from ruamel.yaml import YAML
 from small import use_tiny
 from small_bags import INFO, samples
 
@@ -27,14 +26,6 @@ def write_patches(home):
                 (folder / f"{number}.png").write_bytes(patch.image)
 
 
-def change_values(file, text):
-    yaml = YAML()
-    document = yaml.load(file)
-    for name, value in yaml.load(text).items():
-        document[name] = {**document[name], **value} if isinstance(value, dict) else value
-    yaml.dump(document, file)
-
-
 def write_features(home):
     (home / "features").mkdir()
     lines = ["slide_id,site,label,patient"]
@@ -45,21 +36,20 @@ def write_features(home):
     (home / "labels.csv").write_text("\n".join(lines))
 
 
-def follow(path, home, shell):
+def follow(path, home, shell, downloads=False):
     """Returns the folder that it ends in, and what each command printed."""
     here, printed = home, {}
     for language, text in re.findall(r"^```(\w*)\n(.*?)^```", path, re.M | re.S):
         file = here / text.splitlines()[0].removeprefix("# ")
         if language == "python":
             file.write_text(text)
-        elif language == "yaml":
-            change_values(file, text)
         elif language:
             for line in text.splitlines():
                 words = [re.sub("^~", str(home), word) for word in shlex.split(line)]
                 if words[0] == "cd":
                     here = Path(words[1])
-                    use_tiny(here, preset_wins=True)
+                    if downloads:
+                        use_tiny(here, **{"train.steps": 40})
                 else:
                     printed[line] = shell(*words, cwd=here)
     return here, printed
@@ -68,7 +58,7 @@ def follow(path, home, shell):
 @pytest.mark.slow
 def test_the_tutorial_leads_from_patches_to_a_ranking_and_scores(tmp_path, shell):
     write_patches(tmp_path)
-    here, printed = follow(FIRST_PATH, tmp_path, shell)
+    here, printed = follow(FIRST_PATH, tmp_path, shell, downloads=True)
     assert "9 runs: 9 finished" in printed["histodg status"]
     assert "3 runs: 0 finished, 3 to train" in printed["histodg sweep --algorithms WorstCase"]
     table = (
@@ -87,7 +77,7 @@ def test_the_tutorial_leads_from_patches_to_a_ranking_and_scores(tmp_path, shell
 def test_the_second_path_leads_from_features_to_a_verdict(tmp_path, shell):
     write_features(tmp_path)
     here, printed = follow(SECOND_PATH, tmp_path, shell)
-    report = printed["histodg report --metric auroc --select-by auroc --out report"]
+    report = printed["histodg report --out report"]
     verdict, _, table = report.partition("held-out AUROC")
     scores = dict(re.findall(r"^(ERM|CORAL) +(\d+\.\d)", table.split("\n\n")[0], re.M))
     assert scores.keys() == {"ERM", "CORAL"} and float(scores["ERM"]) > 80

@@ -34,10 +34,14 @@ from histodg.stain import Augmenter, Normalizer
 
 Component = Callable[..., object]
 
+PLAIN_RESULTS = (
+    *(histodg.Source, histodg.Diagnosis, histodg.Status),
+    *(histodg.Upgrade, histodg.Examination),
+)
 SECTIONS: dict[str, tuple[Component, ...]] = {
     "Studies": (histodg.Study, histodg.Slurm, histodg.UserError),
     "Options": (AddOptions, SweepOptions, ReportOptions, ReadingOptions),
-    "Results": (Report, Prediction, Evaluation, Calibrated, Export),
+    "Results": (Report, Prediction, Evaluation, Calibrated, Export, *PLAIN_RESULTS),
     "Models": (
         *(histodg.load_model, Model, ModelCard, predict_folder, predict_slide, SlidePrediction),
         *(fit, load_settings),
@@ -63,7 +67,7 @@ SHOWN: dict[Component, tuple[str, ...]] = {
         "save",
     ),
     ModelCard: ("caveats", "facts"),
-    Calibrated: (),
+    **dict.fromkeys((Calibrated, *PLAIN_RESULTS), ()),
     Hyperparameter: ("__init__",),
     Backbone: ("__init__", "train"),
     Pooling: ("build", "pool", "pool_joined"),

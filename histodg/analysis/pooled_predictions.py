@@ -25,10 +25,12 @@ def by_group(rows: pd.DataFrame, target: Target) -> pd.DataFrame:
 
 
 def averaged(rows: pd.DataFrame, members: Sequence[pd.DataFrame], target: Target) -> pd.DataFrame:
-    """Gives these rows of one domain the mean of the members' predictions."""
+    """Gives these rows the mean of the members' predictions."""
     columns, total = target.prediction_columns, 0.0
+    # Two domains may each have a slide of the same name.
+    wanted = pd.MultiIndex.from_frame(rows[["domain", "key"]])
     for member in members:
-        places = pd.Index(member["key"]).get_indexer(pd.Index(rows["key"]))
+        places = pd.MultiIndex.from_frame(member[["domain", "key"]]).get_indexer(wanted)
         if (places < 0).any():
             raise UserError("The runs of an ensemble were scored on different samples.")
         total = total + member[columns].to_numpy(np.float64)[places]

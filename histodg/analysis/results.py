@@ -231,7 +231,10 @@ class Results(Roster):
     def pooled_tallies(
         self, dataset: str, method: str, shown: Metric, among: Subgroup | Sequence[str] = ()
     ) -> dict[int, Tally]:
-        """Tallies, by trial, the samples of a subgroup, or of some domains, or else of all."""
+        """Tallies, by trial, the samples of a subgroup, or of some domains, or else of all.
+
+        If one trial's predictions are missing there are none, lest the rest pass for the mean.
+        """
         keys, domains = (
             (self.subgroups[dataset][among], ()) if isinstance(among, Subgroup) else (None, among)
         )
@@ -239,7 +242,8 @@ class Results(Roster):
         found = {
             t: self.tallies.pooled(picks, self.by_group, keys) for t, picks in by_trial.items()
         }
-        return {trial: tally for trial, tally in found.items() if tally}
+        whole = {trial: tally for trial, tally in found.items() if tally}
+        return whole if len(whole) == len(found) else {}
 
     def score(self, pick: Pick, metric: Metric) -> float | None:
         """Gives the pick's score, or None if it is undefined or needs absent predictions."""

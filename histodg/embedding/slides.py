@@ -94,9 +94,9 @@ class SlideBags:
         rows = np.full((1 + max(part.view for part in parts), len(domains)), -1)
         shards: list[BagShard] = []
         for part in parts:
-            own = self._indexes[part].shards
-            rows[part.view, domains == part.domain] = len(shards) + np.arange(len(own))
-            shards += own
+            own = np.flatnonzero(domains == part.domain)
+            rows[part.view, own] = len(shards) + np.arange(len(own))
+            shards += map(store.labelled, self._indexes[part].shards, own.tolist())
         plain = [shards[row] for row in rows[0] if row >= 0]
         return EmbeddedBags(store.as_index(shards), rows, self._warnings(plain))
 

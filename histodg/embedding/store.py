@@ -87,7 +87,11 @@ class SlideStore:
         if self.slides.description.info.shards_hold_labels:
             return self._whole(BagShard.record_name(self._name(part, row)))
         shard = next(self._with_any_labels(part, row), None)
-        return shard and shard.model_copy(update={"row": shard.row | self._labels_of(row)})
+        return shard and self.labelled(shard, row)
+
+    def labelled(self, shard: BagShard, row: int) -> BagShard:
+        """Gives a shard this dataset's labels, as another dataset may have stored it."""
+        return shard.model_copy(update={"row": shard.row | self._labels_of(row)})
 
     def write(
         self,

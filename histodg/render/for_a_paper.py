@@ -31,7 +31,10 @@ MOST_PATIENTS_ON_A_PAGE = 1500
 
 @dataclass(frozen=True)
 class PaperPart:
+    dataset: str
     section: Section
+    pooled: Table
+    """The scores of all held-out predictions together."""
     predictions: Table
     """The out-of-fold predictions of all patients, of whom the page may show only some."""
 
@@ -54,11 +57,12 @@ def for_a_paper(
     predicted = [(target.truth(rows), target.predictions(rows)) for rows in trials]
     each = [score_cases(target, *pair, patients) for pair in predicted]
     scores = {name: mean_over_trials([trial[name] for trial in each]) for name in each[0]}
+    pooled = _pooled_table(results, dataset, method, scores)
     blocks: list[Block] = present(
         Paragraph(methods_paragraph(results, verdict, samples)),
         cohort_table(results, dataset, samples, workspace),
         _forest(results, verdict, trials[0], scores[results.main_metric]),
-        _pooled_table(results, dataset, method, scores),
+        pooled,
         chart_drawing(
             f"{slug(dataset)}-pooled-curves",
             f"{label}: {method}'s held-out predictions of all sites together",
@@ -67,7 +71,9 @@ def for_a_paper(
         ),
         Section("Out-of-fold predictions by patient", [_first_rows(predictions)], "appendix"),
     )
-    return PaperPart(Section(f"For a paper: {method} on {label}", blocks), predictions)
+    return PaperPart(
+        dataset, Section(f"For a paper: {method} on {label}", blocks), pooled, predictions
+    )
 
 
 def _out_of_fold(results: Results, dataset: str, method: str) -> list[pd.DataFrame]:

@@ -159,7 +159,11 @@ class Publication:
         files: dict[str, str | bytes] = {**self._drawn(image_format)}
         tables = {table.name: table for table in [*self.overview, *self.document.find(Table)]}
         for chapter in self.chapters:
-            tables |= {table.name: self._standing_alone(chapter, table) for table in chapter.tables}
+            own = [
+                *chapter.tables,
+                *(p.pooled for p in self._paper_parts if p.dataset == chapter.dataset),
+            ]
+            tables |= {table.name: self._standing_alone(chapter, table) for table in own}
             if chapter.recall:
                 name = f"tables/{slug(chapter.dataset)}-confusion.csv"
                 files[name] = confusion_csv(self.results, chapter.verdict)

@@ -6,7 +6,6 @@ from statistics import fmean
 from histodg._util.files import slug
 from histodg._util.progress import plural
 from histodg._util.wording import listing
-from histodg.analysis.case_scores import effective_count, link_interval
 from histodg.analysis.intervals import LEVEL
 from histodg.analysis.results import Results
 from histodg.analysis.roster import FINE_TUNED
@@ -142,6 +141,9 @@ def subgroup_table(results: Results, dataset: str) -> Table | None:
     measure, methods = MEASURES[metric], results.methods(dataset)[:MOST_METHODS_BY_SITE]
 
     def entry(method: str, tallies: list[Tally], subgroup: Subgroup) -> TableEntry:
+        # Every experiment imports this module, and need not wait for pandas and SciPy.
+        from histodg.analysis.case_scores import effective_count, link_interval
+
         if (mean := results.scores(dataset, method, subgroup, metric).mean) is None:
             return score(None, measure.unit)
         variance = fmean(tally.variance(metric) for tally in tallies)

@@ -151,9 +151,11 @@ def check_slide_names(entries: Sequence[Entry], allowed: Allowed) -> None:
 
     They may be one slide that went through several scanners.
     """
+    # One file in two rows has a message of its own, and a DICOM file is only a part of its slide.
+    by_file = {entry.path: entry for entry in entries if not entry.path.lower().endswith(".dcm")}
     uses = Counter(
         (without_suffix(entry.path).rpartition("/")[2], entry.domain)
-        for entry in entries
+        for entry in by_file.values()
         if not entry.group
     )
     # A name that one domain has twice, as in slide7/features.h5, is not the slide's.

@@ -66,11 +66,12 @@ def test_a_domain_without_positives_has_no_f1_and_is_left_out(released):
             f1 = None if domain == "c" else 0.9
             record.checkpoints[0].validation[domain] = scores.model_copy(update={"f1": f1})
     report = report_of(as_released(gathered) if released else gathered)
-    a, b, c, average, validation = texts(report)["ERM"]
+    a, b, c, average, overall, _, validation = texts(report)["ERM"]
+    assert min(a, b) <= overall <= max(a, b)
     assert (c, validation) == ("undefined", "90.0")
     assert float(average) == pytest.approx((float(a) + float(b)) / 2, abs=0.1)
     assert "Left out, as F1 is undefined there: c." in report.verdict
-    assert report.scores["f1"].isna().tolist() == [False, False, True, False]
+    assert report.scores["f1"].isna().tolist() == [False, False, True, False, False, False]
     assert set(report.scores["complete"]) == {"yes"}
 
 
@@ -101,7 +102,7 @@ def test_missing_runs_are_counted_by_method():
     assert "No record of 5 planned runs: 2 of ERM, 3 of IRM." in report.warnings()
     runs = synthetic_sweep({"ERM": 1}, trials=1)
     assert (
-        "5. Finish the sweep first"
+        "6. Finish the sweep first"
         in report_of(replace(runs, missing=["toy/IRM/a-draw0-trial0"])).verdict
     )
 
@@ -121,7 +122,7 @@ def test_one_run_serves_every_test_domain():
     run = make_run(held_out=roles.test, domains="abcde", roles=roles)
     run.checkpoints[0].held_out["d"]["all"].f1 = 0.5
     report = report_of(Gathered([run]))
-    assert texts(report)["ERM"] == ["70.0", "50.0", "60.0", "90.0"]
+    assert texts(report)["ERM"] == ["70.0", "50.0", "60.0", "60.0", "n/a", "90.0"]
     assert "Domains: trained on a; selected on b; tested on c, d." in report.text()
     assert report.results.runs("toy", "ERM") == [run]
     with pytest.raises(UserError, match="would choose by the test domains"):
@@ -201,6 +202,7 @@ def test_the_released_workspace_keeps_its_scores_and_gains_the_new_measures(tmp_
     for name, frozen in (("fine-tuned", "false"), ("frozen", "true")):
         stored = pd.read_csv(STORED / f"scores-{name}.csv")
         found = make_report(workspace, gathered, where=f"frozen={frozen}").scores
+        found = found.query("domain not in ('overall', 'pooled')").reset_index(drop=True)
         # That release gave a single trial a standard error of 0.
         stored.loc[stored["trials"] == 1, ["accuracy_se", "f1_se"]] = None
         pd.testing.assert_frame_equal(found.iloc[:, :-6], stored)

@@ -32,8 +32,9 @@ def test_the_files_of_an_experiment(tmp_path, capsys):
         "balanced_accuracy,balanced_accuracy_se,auroc,auroc_se,score,score_se"
     )
     accuracy, f1 = ["0.75", ""], ["0.6", ""]  # one trial has no standard error
-    assert table[-1] == ["toy", "ERM", "average", *accuracy, *f1, *accuracy * 2, *f1]
-    assert [row[1] for row in table[1:]] == ["CORAL"] * 4 + ["ERM"] * 4
+    for row, summary in zip(table[-2:], ["average", "overall"], strict=True):
+        assert row == ["toy", "ERM", summary, *accuracy, *f1, *accuracy * 2, *f1]
+    assert [row[1] for row in table[1:]] == ["CORAL"] * 5 + ["ERM"] * 5
     assert json.loads((tmp_path / "summary.json").read_text()) == {
         "accuracy": 0.75,
         "f1": 0.6,
@@ -91,7 +92,7 @@ def test_the_summary_keeps_its_keys_when_every_run_diverged(tmp_path, capsys):
     report_experiment(tmp_path, ReportSettings())
     summary = json.loads((tmp_path / "summary.json").read_text())
     assert (summary["f1"], summary["worst_domain_f1"], summary["diverged_runs"]) == (None, None, 3)
-    assert rows(tmp_path / "table.csv")[-1] == ["toy", "IRM", "average", *[""] * 10]
+    assert rows(tmp_path / "table.csv")[-1] == ["toy", "IRM", "overall", *[""] * 10]
     assert "Warning: 3 runs diverged" in capsys.readouterr().out
 
 

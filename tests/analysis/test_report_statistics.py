@@ -18,7 +18,9 @@ from histodg.config import ReportSettings
 from histodg.runs.collection import Gathered
 from histodg.runs.predictions import score, score_without_each_fold
 from histodg.runs.record import Checkpoint
-from histodg.targets.classes import CLASS_MEASURES
+from histodg.targets.classes import CLASS_MEASURES, Classes
+
+TWO_CLASSES = Classes(["normal", "tumor"], 1)
 
 
 def compared(gathered, baseline="ERM", imported=False, **settings):
@@ -168,7 +170,7 @@ def test_with_one_training_domain_each_fifth_is_scored_where_the_others_would_st
             answers = np.eye(2)[(labels == hits) * 1]
             checkpoint.validation = {run.spec.training_domains[0]: score(labels, answers, 1)}
             checkpoint.leave_fold_out = score_without_each_fold(
-                labels, answers, patients.astype(str), 1
+                TWO_CLASSES, labels, answers, patients.astype(str)
             )
     fifths = [patients % 5 == fold for fold in range(5)]
     expected = np.mean([right[right[:, ~own].mean(1).argmax(), own] for own in fifths])
@@ -188,7 +190,10 @@ def test_folds_keep_patients_whole_and_need_two_of_each_class():
     labels, answers = np.array([0, 0, 0, 1, 1, 1]), np.full((6, 2), 0.5)
 
     def sizes(groups):
-        return [s.patches for s in score_without_each_fold(labels, answers, np.array(groups), 1)]
+        return [
+            s.patches
+            for s in score_without_each_fold(TWO_CLASSES, labels, answers, np.array(groups))
+        ]
 
     assert sizes(["a", "a", "b", "c", "", ""]) == [4, 5, 5, 5, 5]
     assert sizes(["a", "a", "b", "c", "c", "c"]) == []

@@ -62,7 +62,7 @@ def validated_as_held_out(gathered, **changes):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("metric", ["f1", "balanced_accuracy", "auroc"])
-def test_the_five_answers_come_in_order_and_find_what_was_planted(metric):
+def test_the_six_answers_come_in_order_and_find_what_was_planted(metric):
     skills = {"ERM": 0.9, "CORAL": 0.9, "IGA": -0.1, "StainAug": 1.7, "SSL": 1.71}
     lines = verdict_of(synthetic_sweep(skills, groups=20), metric=metric).splitlines()
     assert lines[1].startswith("1. Of 5 methods, 4 are shown to beat chance in ")
@@ -74,7 +74,8 @@ def test_the_five_answers_come_in_order_and_find_what_was_planted(metric):
         "StainAug",
     }
     assert "at these sites, with these training patients, and is corrected for 4 " in lines[3]
-    assert lines[6] == f"   histodg fit {lines[3].split()[1]}"
+    assert lines[5].startswith(f"5. At one new site, expect {lines[3].split()[1]}'s ")
+    assert lines[7] == f"   histodg fit {lines[3].split()[1]}"
 
 
 def test_a_model_that_a_constant_answer_beats_is_never_recommended():
@@ -299,7 +300,10 @@ def test_without_some_predictions_nothing_is_claimed_and_the_remedy_is_to_pull(l
     assert not any(entry.interval for row in report.chapters[0].differences.rows for entry in row)
     assert "`dvc pull`" in report.verdict
     assert not re.search("95%|histodg fit|check the labels", report.text(statistics=True))
-    pd.testing.assert_frame_equal(report.scores, report_of(whole).scores)
+    recorded = report.scores["domain"] != "pooled"
+    pd.testing.assert_frame_equal(report.scores[recorded], report_of(whole).scores[recorded])
+    for row in report.scores[~recorded].itertuples():
+        assert np.isnan(row.score) == (lacking in f"toy/{row.algorithm}/a-draw0-trial1")
 
 
 def test_the_winner_is_picked_without_its_own_score():
@@ -355,7 +359,10 @@ def test_chance_gives_one_answer_at_every_site_although_some_have_one_class():
     levels = report.chapters[0].scores["balanced_accuracy"].chance[1:5]
     assert [entry.value for entry in levels] == [0.5, 1, 0, 0.5]
     assert "a constant answer 50.0" in report.verdict
-    assert "Only one class is in b, c" in report.verdict
+    assert "Left out, as they have one class: b, c." in report.verdict
+    averaged = report_of(gathered, metric="balanced_accuracy", summary="average")
+    assert "a constant answer 50.0" in averaged.verdict
+    assert "Only one class is in b, c" in averaged.verdict
 
 
 def test_a_screened_out_method_is_neither_worse_nor_unfinished():
@@ -366,7 +373,7 @@ def test_a_screened_out_method_is_neither_worse_nor_unfinished():
     assert "1. Every judged method is shown to beat chance" in report.verdict
     assert "4. Could be the best of the methods judged: " in report.verdict
     assert "Screened out, and not shown to be worse: IGA." in report.verdict
-    assert re.search(r"IGA \(screened out\)( +\d+\.\d){5}\n", text)
+    assert re.search(r"IGA \(screened out\)( +\d+\.\d){7}\n", text)
     assert re.search(r"IGA \(screened out\) +-\d+\.\d +n/a +n/a", text)
     assert not re.search(r"\*|ncomplete|Worse than", text)
     assert set(report.scores.query("algorithm == 'IGA'")["complete"]) == {"screened out"}

@@ -71,7 +71,7 @@ def test_near_duplicates_across_domains_and_splits(tmp_path, inspected):
     save(tmp_path / "c.png", tissue(1))
     save(tmp_path / "d.jpg", tissue(1).transpose(Image.Transpose.FLIP_TOP_BOTTOM))
     rows += [["b.jpg", "Zürich", "tumor", "010"]]
-    rows += [[name, "NA", "tumor", ""] for name in ("a.png", "c.png", "d.jpg")]
+    rows += [[name, "NA", "tumor", f"of {name}"] for name in ("a.png", "c.png", "d.jpg")]
     across, within = inspected(rows, "--size", 48).split("Duplicates: ")[1:]
     assert "1 patch in more than one domain" in across and "a.png (NA) ~ b.jpg (Zürich)" in across
     assert "1 patch with copies that a split" in within

@@ -47,10 +47,10 @@ def test_add_prints_counts_and_tracks_a_portable_fingerprint(workspace, raw, tmp
     add("mine", raw)
     printed = capsys.readouterr().out
     assert ["Zürich", "2", "2", "4", "0"] in [line.split() for line in printed.splitlines()]
-    assert "dvc exp run -S dataset=mine -S train.backbone=resnet50.tv_in1k" in printed
+    assert printed.endswith("  histodg inspect mine\n  histodg sweep\n")
     assert {"mine", "mine_small"} <= set(dataset_names(workspace))
     status = git(workspace.root, "status", "--porcelain").splitlines()
-    assert status == ["M  data/datasets.yaml", "A  data/sources/mine.json"]
+    assert status == ["M  data/datasets.yaml", "A  data/sources/mine.json", "M  params.yaml"]
     first = workspace.source("mine").read_bytes()
     add("mine", raw.rename(tmp_path / "elsewhere"))
     assert workspace.source("mine").read_bytes() == first
@@ -220,14 +220,15 @@ def test_too_many_pixels_are_refused_from_the_header():
 
 def test_a_domain_that_lacks_a_class(raw):
     shutil.rmtree(raw / "NA" / "tumor")
-    assert "NA has no tumor" in refusal("mine", raw)
-    assert add("mine", raw, "--allow-missing-class").counts["NA"] == {"non_tumor": 2, "tumor": 0}
+    assert add("mine", raw).info.design == "site folds"
+    source = add("other", raw, "--allow-missing-class")
+    assert (source.info.design, source.counts["NA"]) == ("in turn", {"non_tumor": 2, "tumor": 0})
 
 
 def test_a_single_domain(raw):
     assert "outside <domain>/<class>/" in refusal("mine", raw / "NA")
     shutil.rmtree(raw / "NA")
-    assert "there is only Zürich" in refusal("mine", raw)
+    assert add("mine", raw).info.design == "patient folds"
 
 
 def test_one_patch_with_two_labels(workspace, raw):

@@ -33,7 +33,8 @@ def test_a_frozen_sweep_is_marked_and_its_features_travel_without_shards(prepare
     output = " ".join(run("histodg", "report", "--out", "report").split())
     assert "demo (synthetic, frozen backbone)" in output and "ARM: not applicable" in output
     for table in (workspace.root / "report" / "tables").glob("[!.]*"):
-        assert "frozen" in table.read_text(), table.name
+        holds_scores = table.stem not in ("demo-cohort", "demo-predictions")
+        assert ("frozen" in table.read_text()) == holds_scores, table.name
 
     (name,) = (name for name in experiment_names(workspace.root) if "StainAug" in name)
     run("dvc", "exp", "apply", name)

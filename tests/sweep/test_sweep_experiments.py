@@ -20,6 +20,7 @@ from sweep_support import (
     written,
 )
 
+from histodg import Study
 from histodg._util.git import git
 from histodg._util.yaml_text import edit_yaml
 from histodg.errors import UserError
@@ -137,7 +138,10 @@ def test_pulled_runs_are_reported_and_never_trained_again(shared, undisturbed, t
     tables = [shell("histodg", "report", cwd=w.root) for w in (clone, undisturbed)]
     # The intervals need predictions, which have not come yet.
     assert "are not on this machine" in tables[0]
-    assert tables[0].partition("Warning")[0] == tables[1].partition("Warning")[0]
+    recorded = [
+        Study(w.root).report().scores.query("domain != 'pooled'") for w in (clone, undisturbed)
+    ]
+    assert len(recorded[0]) == 8 * 5 and recorded[0].equals(recorded[1])
     assert "8 of 8 experiments are recorded" in shell("histodg", "status", cwd=clone.root)
     gathered = gather_runs(clone)
     record = gathered.records[0]

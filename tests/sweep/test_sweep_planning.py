@@ -110,7 +110,7 @@ def test_a_comma_outside_brackets_and_quotes_sweeps(sweep):
 def test_the_wilds_preset_trains_once_a_draw_and_trial(sweep, workspace):
     assert "2 experiments, 18 runs" in sweep("--preset", "wilds", "-a", "ERM,CORAL", "--dry-run")
     settings = make_request(workspace, "wilds").settings
-    assert [[name[-1] for name in names] for _, names in settings.domains] == [
+    assert [[name[-1] for name in names] for names in settings.domains.by_role.values()] == [
         ["0", "3", "4"],
         ["1"],
         ["2"],

@@ -48,8 +48,8 @@ def test_a_sweep_that_is_killed_twice_ends_in_the_table_of_an_undisturbed_one(
     assert sum("resuming at step 2" in log for log in logs(workspace, "demo-Gated-*")) == 2
     assert results(workspace) == results(undisturbed)
     tables = [shell("histodg", "report", cwd=w.root) for w in (workspace, undisturbed)]
-    # The verdict's last two answers tell how long the runs took.
-    assert len({re.sub(r"(?m)^[45]\. .*", "", table) for table in tables}) == 1
+    # Two of the verdict's answers tell how long the runs took.
+    assert len({re.sub(r"(?m)^[46]\. .*", "", table) for table in tables}) == 1
     assert len(experiment_commits(workspace.root)) == 8
     assert {path.name for path in workspace.local.glob("runs/*/*")} - {
         "lock",

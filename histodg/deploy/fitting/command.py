@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from histodg._util.outputs import require_writable
+from histodg._util.progress import say
+from histodg._util.yaml_text import yaml_value
 from histodg.config import Settings, load_settings
 from histodg.deploy.card import is_model, read_card
 from histodg.deploy.fitting.final_runs import final_settings, fit, require_savable
@@ -13,6 +15,7 @@ from histodg.planning.checks import require_hyperparameters
 from histodg.planning.specs import ResolvedMethod, final_runs_of
 from histodg.plugins import reload_plugins
 from histodg.shards.current import current_index
+from histodg.sweep.fit_command import SweptSettings, swept_instead_of_demo
 from histodg.workspace import Workspace
 from histodg.workspace.catalog import require_dataset
 
@@ -28,6 +31,7 @@ def fit_model(
 ) -> Model:
     """Build the shards if need be, fit, and save to `out` if given. `settings` are by dotted name.
 
+    The model is the one that the dataset's latest sweep judged, except in what `settings` change.
     Without `force`, a model at `out` is replaced only by the same one.
     """
     file, earlier = None if out is None else Path(out), None
@@ -40,7 +44,7 @@ def fit_model(
         raise UserError(
             f"The dataset is named twice, as {dataset} and as {changes['dataset']}. Give one."
         )
-    chosen = final_settings(method, _settings(workspace, changes))
+    chosen = final_settings(method, _settings(workspace, method, changes))
     require_dataset(workspace, chosen.dataset)
     resolved = ResolvedMethod.of(method, chosen, workspace)  # refuses a wrong name before packing
     require_savable(resolved)
@@ -59,9 +63,14 @@ def fit_model(
     return model
 
 
-def _settings(workspace: Workspace, changes: Mapping[str, object]) -> Settings:
+def _settings(workspace: Workspace, method: str, changes: Mapping[str, object]) -> Settings:
     written = load_settings(workspace.params)
-    chosen = written.changed(changes)
+    usual = swept_instead_of_demo(workspace, written) or written.dataset
+    dataset = str(changes.get("dataset", usual))
+    swept = SweptSettings.of(workspace, dataset, method).changes
+    if taken := [f"{n}={yaml_value(value)}" for n, value in swept.items() if n not in changes]:
+        say(f"As in the latest sweep of {dataset}: {', '.join(taken)}.")
+    chosen = written.changed({"dataset": dataset, **swept, **changes})
     packing = {"shards": {"patches", "jpeg_quality"}, "simulator": True}
     if chosen.model_dump(include=packing) != written.model_dump(include=packing):  # type: ignore[arg-type]
         raise UserError(

@@ -9,7 +9,6 @@ from histodg.analysis.evidence import read_evidence
 from histodg.analysis.forecast import forecast_for
 from histodg.analysis.results import Results
 from histodg.config import ReportSettings, Settings
-from histodg.defaults import DEMO
 from histodg.deploy.card import HeldOut
 from histodg.errors import UserError
 from histodg.migrations.records import settings_of_old_runs
@@ -83,19 +82,14 @@ def unlike_the_runs(spec: RunSpec, settings: Settings, workspace: Workspace) -> 
 
     That is the latest of the fit's own method, if it has any.
     """
-    latest, of_another_dataset = None, None
+    latest = None
     for record in _latest_first(workspace):
         if record.spec.dataset != spec.dataset:
-            of_another_dataset = of_another_dataset or record
-        elif record.spec.method == spec.method:
+            continue
+        if record.spec.method == spec.method:
             latest = record
             break
-        else:
-            latest = latest or record
-    # An upgraded workspace's dataset may still be the demo.
-    if spec.dataset == DEMO and of_another_dataset:
-        other = of_another_dataset.spec.dataset
-        return f"This fit is of the synthetic demo. To fit {other}, add -d {other}."
+        latest = latest or record
     if latest is None:
         return None
     theirs = latest.settings or settings_of_old_runs(workspace, settings, [latest])[0]

@@ -108,7 +108,6 @@ def find_published(request: AddRequest, place: str | None) -> Found:
     info.small_fraction, info.from_tcga = dataset.small_fraction, dataset.from_tcga
     info.recipe, info.small_recipe = dataset.recipe, _USUAL
     if differences := dataset.differences(found.source.counts):
-        say(
-            f"warning: This copy differs from the published dataset:{bullets(differences).rstrip()}"
-        )
+        listed = bullets(differences, most=len(differences)).rstrip()
+        say(f"warning: This copy differs from the published dataset:{listed}")
     return found
