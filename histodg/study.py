@@ -1,4 +1,7 @@
-"""A study from Python. Each method imports what it needs when it runs, so this loads at once."""
+"""Defines `Study`, the Python counterpart of the `histodg` commands.
+
+Each method imports what it needs when it runs, so that importing this module is fast.
+"""
 
 from __future__ import annotations
 
@@ -30,7 +33,7 @@ if TYPE_CHECKING:
 
 
 class Study:
-    """A workspace, and all that the `histodg` commands can do in it.
+    """A Study opens a workspace, and does from Python what the `histodg` commands do in it.
 
     Expected failures raise `histodg.UserError`. Relative paths start at the current folder, but
     those within settings start at the workspace, as they do in params.yaml.
@@ -48,8 +51,9 @@ class Study:
 
     @classmethod
     def find(cls) -> Self:
-        """Open the study around the current folder."""
+        """Open the study that contains the current folder."""
         study = cls((workspace := Workspace.find()).root)
+        # In a queued DVC experiment, only the found workspace knows the user's own checkout.
         study.workspace = workspace
         return study
 
@@ -154,14 +158,14 @@ class Study:
         force: bool = False,
         **options: Unpack[ReportOptions],
     ) -> Report:
-        """Score the latest runs and all that agree with them, and give a verdict.
+        """Score the latest runs and the earlier ones comparable with them, and give a verdict.
 
         `out` is a folder for the report's files.
         """
         from histodg.reporting.command import make_report
         from histodg.sweep.history import gather_runs
 
-        # Without importing plug-ins, and so torch, where a plain report needs neither.
+        # Loading plug-ins imports torch, which is slow, and only `current` needs them.
         workspace = self._with_plugins() if options.get("current") else self._upgraded()
         report = make_report(workspace, gather_runs(workspace), **options)
         if out is not None:
@@ -177,7 +181,7 @@ class Study:
         where: str | Sequence[str] | None = None,
         undo: bool = False,
     ) -> str:
-        """Keep the runs that pass every filter out of reports, and say which they are.
+        """Hide from reports the runs that match every filter, and say which they are.
 
         `latest` means the runs that the latest sweep added. Nothing is deleted: `undo`, or sweeping
         the runs again, brings them back.
@@ -357,7 +361,7 @@ class Study:
         return check_algorithm(self.workspace, name)
 
     def _upgraded(self) -> Workspace:
-        """Returns the workspace, unless its pipeline is that of another release."""
+        """Returns the workspace, and refuses one whose pipeline comes from another release."""
         from histodg.workspace.template import require_upgraded
 
         require_upgraded(self.workspace)

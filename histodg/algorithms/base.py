@@ -126,10 +126,11 @@ class Algorithm(nn.Module):
     needs_two_domains: ClassVar[bool] = False
     """Set this if the rule compares training domains, and so needs at least two."""
     needs_classes: ClassVar[bool] = True
-    """Clear this if the rule reads neither labels as classes nor logits as their scores.
+    """Set this to False if the rule also works for grades, numbers and survival.
 
-    Such a rule takes its losses from `Outputs` or from `self.target_loss`. A subclass must clear
-    the flag again.
+    Such a rule treats neither labels as class numbers nor logits as class scores, and takes its
+    losses from `Outputs` or from `self.target_loss`. The flag is not inherited, so a subclass must
+    set it to False again.
     """
     second_order: ClassVar[bool] = False
     """Set this if the rule calls `differentiable_gradient`.
@@ -221,7 +222,8 @@ class Algorithm(nn.Module):
         step = self._current
         world = step.engine.world
         step.backbone_passes += 1
-        # Shares differ in size, so a backbone's own draws must not advance the common generator.
+        # The processes' shares differ in size, so random draws inside the backbone would put their
+        # common generator out of step. Such a backbone gets a seed of its own.
         if step.backbone_draws:
             with seeded(seed_from(step.seed, step.backbone_passes, world.rank), world.device):
                 part = self._embed(flat)
@@ -345,7 +347,7 @@ class Algorithm(nn.Module):
         The context is removed afterwards, so that the model stays a plain module that can be
         copied.
         """
-        vars(self)["_step"] = step  # a module's own assignment is slow
+        vars(self)["_step"] = step  # This bypasses `nn.Module.__setattr__`, which is slow.
         try:
             yield
         finally:
@@ -358,7 +360,10 @@ class Algorithm(nn.Module):
         return self._step
 
     def _on_host(self, what: str) -> Step:
-        """Returns the step, unless it is being recorded: a replay renews no value on the host."""
+        """Returns the step for a rule to read `what` from, unless a CUDA graph is being recorded.
+
+        A replayed graph runs no Python, so it would keep using the value that was recorded.
+        """
         if self._current.recording:
             raise NotCapturable(f"it reads self.{what}")
         return self._current

@@ -6,15 +6,17 @@ import torch
 from torch import Tensor
 
 BANDWIDTHS = (0.001, 0.01, 0.1, 1.0, 10.0, 100.0, 1000.0)
+"""Each is the gamma of a kernel exp(-gamma · ‖a - b‖²), so a larger one is a narrower kernel."""
 
 
 def mmd(x: Tensor, y: Tensor, bandwidths: Sequence[float] = BANDWIDTHS) -> Tensor:
     """Returns the squared maximum mean discrepancy under a sum of Gaussian kernels."""
-    # The narrowest kernel would magnify float32's rounding of ‖a‖² + ‖b‖² − 2a·b a thousandfold.
+    # This needs float64, because the narrowest kernel would magnify float32's rounding of
+    # ‖a‖² + ‖b‖² − 2a·b a thousandfold.
     both = torch.cat([x, y]).double()
-    norms = both.square().sum(1)
-    squared = (norms[:, None] + norms - 2 * both @ both.T).clamp_min(0)
-    kernel = torch.stack([(-gamma * squared).exp() for gamma in bandwidths]).sum(0)
+    squared_norms = both.square().sum(1)
+    squared_distances = (squared_norms[:, None] + squared_norms - 2 * both @ both.T).clamp_min(0)
+    kernel = torch.stack([(-gamma * squared_distances).exp() for gamma in bandwidths]).sum(0)
     n = len(x)
     return (kernel[:n, :n].mean() + kernel[n:, n:].mean() - 2 * kernel[:n, n:].mean()).to(x.dtype)
 

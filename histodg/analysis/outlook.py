@@ -1,4 +1,7 @@
-"""Which larger study could settle an open comparison, and how likely it is to do so."""
+"""Finds a larger study that could settle an open comparison, and how likely it is to do so.
+
+A comparison is open while the interval of its difference holds zero.
+"""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -20,26 +23,26 @@ Question = Literal["chance", "baseline", "best"]
 
 @dataclass(frozen=True)
 class LargerStudy:
-    """A study that holds the present trials and patients, and adds more."""
+    """Describes a study that keeps the present trials and patients, and adds more."""
 
     trials: int
     patient_factor: int
-    """How many times the present number of held-out patients it has."""
+    """The study has this many times the present number of held-out patients."""
     odds: float
-    """The probability that its interval excludes zero, on either side."""
+    """This is the probability that the study's interval excludes zero, on either side."""
 
 
 @dataclass(frozen=True)
 class Outlook:
-    """An open question, and the study that could settle it."""
+    """Holds the open question of whether `method` beats `rival`, and a study that may settle it."""
 
     question: Question
     method: str
     rival: str | None
-    """None stands for chance."""
+    """This is None if the method is compared with chance."""
     lead: float
     study: LargerStudy | None
-    """None if there is no lead, or if a single trial gives nothing to project from."""
+    """This is None if there is no lead, or if a single trial gives nothing to project from."""
 
 
 def larger_study(
@@ -48,8 +51,10 @@ def larger_study(
     """Finds the smallest study with even odds of settling whether `ours` beats `theirs`.
 
     More trials are preferred to more patients. If no study has even odds, the largest is returned.
-    `theirs` may be `panel.constant`. `contenders` has the mean scores of both sides, and of the
-    methods that could have been in the lead instead.
+    `ours` and `theirs` are rows of `panel`, and `theirs` is `panel.constant` for chance. `lead` is
+    the difference of their mean scores, and `comparisons` is the count for Bonferroni's correction.
+    `contenders` has the mean scores of both sides, and of the methods that could have been in the
+    lead instead.
     """
     trials = panel.scores.shape[1]
     if trials < 2 or lead <= ROUNDING:
@@ -61,20 +66,21 @@ def larger_study(
         of_trials = panel.trials.of_differences(first, second)
     of_patients = panel.groups.variance(first, second)
 
-    # Each run's own luck with each patient shows in both variances, and falls with both numbers.
+    # The interaction of run and patient is part of both variances, so it is set apart to be counted
+    # once. It shrinks with more trials and with more patients.
     of_both = min(panel.groups.run_variance(ours, theirs), of_patients.value[0])
     only_trials = np.maximum(of_trials.value - of_both, 0)
     only_patients = of_patients.value - of_both
 
     trial_counts = np.arange(trials, max(MOST_TRIALS, 2 * trials) + 1)
     factor_choices = PATIENT_FACTORS if of_patients.dof[0] else PATIENT_FACTORS[:1]
-    # The first pair is the present study.
-    totals, factors = (grid.ravel()[1:] for grid in np.meshgrid(trial_counts, factor_choices))
-    later_trials = only_trials * trials / totals
+    # The grid's first point is left out, because it is the present study.
+    total_trials, factors = (grid.ravel()[1:] for grid in np.meshgrid(trial_counts, factor_choices))
+    later_trials = only_trials * trials / total_trials
     later_patients = only_patients / factors
-    later_both = of_both * trials / totals / factors
+    later_both = of_both * trials / total_trials / factors
     margins = margin(
-        Variance(later_trials + later_both, of_trials.dof * (totals - 1) / (trials - 1)),
+        Variance(later_trials + later_both, of_trials.dof * (total_trials - 1) / (trials - 1)),
         Variance(later_patients + later_both, of_patients.dof * factors),
         comparisons,
     )
@@ -87,8 +93,8 @@ def larger_study(
     )
 
     likely = np.flatnonzero(odds >= EVEN_ODDS)
-    best = min(likely, key=lambda n: (factors[n] > 1, totals[n] * factors[n]), default=-1)
-    return LargerStudy(int(totals[best]), int(factors[best]), float(odds[best]))
+    best = min(likely, key=lambda n: (factors[n] > 1, total_trials[n] * factors[n]), default=-1)
+    return LargerStudy(int(total_trials[best]), int(factors[best]), float(odds[best]))
 
 
 def _odds_of_settling(
@@ -108,16 +114,18 @@ def _odds_of_settling(
 
 
 def _reliabilities(contenders: Floats, variance: float) -> tuple[Floats, Floats]:
-    """Lists the shares of a lead that may be real, and the probability of each.
+    """Returns a grid of the share of a lead that is real, and each share's posterior probability.
 
-    The leader was picked for its score, so a part of its lead is luck. That part is large if the
-    contenders lie no further apart than noise would put them. Their true standard deviation gets
-    a half-Cauchy prior, whose scale is the standard error of one method's score.
+    The leader was picked for its score, so a part of its lead is luck (the winner's curse). That
+    part is large if the contenders lie no further apart than noise would put them. Their true
+    standard deviation gets a half-Cauchy prior, whose scale is the standard error of one method's
+    score.
     """
-    noise = variance / 2
+    noise = variance / 2  # `variance` is that of a difference between two scores
+    # These are evenly spaced quantiles of the prior, so the likelihood alone weighs them.
     true_variances = noise * np.tan(np.linspace(0.01, 0.99, 50) * np.pi / 2) ** 2
     observed = true_variances + noise
-    squares = len(contenders) * contenders.var()
-    log_likelihood = -((len(contenders) - 1) * np.log(observed) + squares / observed) / 2
+    sum_of_squares = len(contenders) * contenders.var()
+    log_likelihood = -((len(contenders) - 1) * np.log(observed) + sum_of_squares / observed) / 2
     weights = np.exp(log_likelihood - log_likelihood.max())
     return true_variances / observed, weights / weights.sum()

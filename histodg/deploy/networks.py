@@ -1,4 +1,4 @@
-"""A saved model's networks, built from its card and filled with its weights."""
+"""Builds a saved model's networks from its card, and fills them with its weights."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -17,24 +17,25 @@ from histodg.runs.record import RunSpec
 from histodg.targets import Classes
 
 FROZEN_PREFIX = "frozen."
-"""It begins the names of a frozen backbone's weights, which an ensemble's members share."""
+"""This begins the names of a frozen backbone's weights, which an ensemble's members share."""
 
 
 def member_prefix(number: int) -> str:
-    """Returns what begins the names of a member's weights. The first member's have no prefix."""
+    """Returns the prefix of an ensemble member's weight names, which is empty for the first."""
     return f"member-{number}." if number else ""
 
 
 class Classifier(nn.Module):
     """Maps N × size × size × 3 bytes to logits, through the ensemble and the temperature.
 
-    Grades get the logarithms of their probabilities. A number and survival get their predictions.
+    If the target is a grade, the logits are the logarithms of the grades' probabilities. If it is a
+    number or survival, the output is the members' mean prediction.
     """
 
     def __init__(
         self, card: ModelCard, weights: Mapping[str, Tensor], precision: torch.dtype = torch.float32
     ) -> None:
-        """The backbone computes in `precision`, and all else in float32."""
+        """Builds and loads the networks. A backbone computes in `precision`, others in float32."""
         super().__init__()
         is_frozen = card.takes_pixels and (card.bags is not None or card.spec.protocol.frozen)
         self.frozen = _empty_backbone(card) if is_frozen else None
@@ -47,12 +48,14 @@ class Classifier(nn.Module):
                 member.precision = precision
         self.targets = [member.target for member in card.members]
         self.temperature = card.calibration.temperature if card.calibration else 1.0
-        left = dict(weights)
+        unloaded = dict(weights)
         try:
-            # The empty prefix comes last, and takes all that is left.
+            # The first member's empty prefix matches every name, so it must come last.
             for prefix, part in reversed(self._parts().items()):
-                names = [name for name in left if name.startswith(prefix)]
-                part.load_state_dict({name.removeprefix(prefix): left.pop(name) for name in names})
+                names = [name for name in unloaded if name.startswith(prefix)]
+                part.load_state_dict(
+                    {name.removeprefix(prefix): unloaded.pop(name) for name in names}
+                )
         except RuntimeError as error:
             raise UserError(
                 f"The weights do not fit {card.spec.method} as it is defined here: "
@@ -62,14 +65,14 @@ class Classifier(nn.Module):
 
     @property
     def backbone(self) -> Backbone:
-        """The frozen backbone, or else the first member's."""
+        """Returns the frozen backbone, or else the first member's."""
         backbone = self.members[0].backbone if self.frozen is None else self.frozen
         assert isinstance(backbone, Backbone)
         return backbone
 
     def forward(self, pixels: Tensor) -> Tensor:
         inputs = self.embedder.forward(pixels) if self.embedder else self.backbone.prepare(pixels)
-        return self._joined([member(inputs) for member in self.members])
+        return self._ensembled([member(inputs) for member in self.members])
 
     def of_bag(self, bag: Tensor) -> tuple[Tensor, Tensor | None]:
         """Returns one row of logits, and each tile's attention if the pooling weighs them."""
@@ -80,7 +83,7 @@ class Classifier(nn.Module):
             logits.append(member(pooled.features))
             if pooled.attention is not None:
                 attention.append(pooled.attention)
-        return self._joined(logits), torch.stack(attention).mean(0) if attention else None
+        return self._ensembled(logits), torch.stack(attention).mean(0) if attention else None
 
     def weights(self) -> dict[str, Tensor]:
         """Returns the weights under the names that they have in a model's file."""
@@ -91,6 +94,7 @@ class Classifier(nn.Module):
         }
 
     def _parts(self) -> dict[str, nn.Module]:
+        """Returns each member, and any frozen backbone, by the prefix of its weights' names."""
         parts: dict[str, nn.Module] = {
             member_prefix(number): member for number, member in enumerate(self.members)
         }
@@ -98,25 +102,31 @@ class Classifier(nn.Module):
             parts[FROZEN_PREFIX] = self.frozen
         return parts
 
-    def _joined(self, logits: Sequence[Tensor]) -> Tensor:
+    def _ensembled(self, logits: Sequence[Tensor]) -> Tensor:
+        """Averages the members' predictions, and applies the temperature if they are of classes."""
         if not self.targets[0].has_class_logits:
-            each = [t.predict(own.float()) for t, own in zip(self.targets, logits, strict=True)]
+            predictions = [
+                target.predict(outputs.float())
+                for target, outputs in zip(self.targets, logits, strict=True)
+            ]
             if not isinstance(self.targets[0], Classes):
-                return torch.stack(each).mean(0)
-            logits = [probabilities.clamp_min(1e-30).log() for probabilities in each]
-        joined = logits[0].float()
-        if len(logits) > 1:  # the logarithm of their mean probability
-            joined = torch.stack(list(logits)).float().log_softmax(2).logsumexp(0)
-            joined = joined - math.log(len(logits))
-        return joined / self.temperature
+                return torch.stack(predictions).mean(0)
+            # Grades are classes without logits, so their log-probabilities stand in for those.
+            logits = [probabilities.clamp_min(1e-30).log() for probabilities in predictions]
+        ensembled = logits[0].float()
+        if len(logits) > 1:  # The ensemble's logits are the logarithm of the mean probability.
+            ensembled = torch.stack(list(logits)).float().log_softmax(2).logsumexp(0)
+            ensembled = ensembled - math.log(len(logits))
+        return ensembled / self.temperature
 
 
 def _empty_backbone(card: ModelCard) -> Backbone:
-    sizing = card.input_size, card.spec.protocol.standardize
-    return empty_backbone(card.backbone, card.blueprint, card.mean, card.std, *sizing)
+    preprocessing = card.input_size, card.spec.protocol.standardize
+    return empty_backbone(card.backbone, card.blueprint, card.mean, card.std, *preprocessing)
 
 
 def _empty_member(card: ModelCard, spec: RunSpec, frozen: Backbone | None) -> Algorithm:
+    """Builds one member of the ensemble as training built it, ready to be given its weights."""
     trained: Pooling | Adapter | Backbone
     if card.bags:
         assert spec.protocol.pooling

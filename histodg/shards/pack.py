@@ -1,4 +1,4 @@
-"""Packing a source's patches into the original variant."""
+"""Packs a source's patches, bags or slides into the dataset's `original` variant."""
 
 import hashlib
 import json
@@ -25,10 +25,12 @@ from histodg.shards.slides import SLIDE_COLUMNS, write_slides
 from histodg.shards.writer import Sample, Written, stain_row, write_shard, write_variant
 
 PatchesOf = Callable[[str], Iterable[Any]]
-"""From a domain to its `Patch` values or, by the dataset's kind, its `LabelledSlide` values."""
+"""This yields a domain's `Patch` values or, for bags and slides, its `LabelledSlide` values."""
 
 
 class _Spooled(NamedTuple):
+    """Describes a patch whose image waits in a temporary file. `key` is first, to sort by it."""
+
     key: str
     origin: str
     label: str
@@ -45,15 +47,19 @@ def pack_dataset(
     settings: ShardSettings,
     expected_patches: int = 0,
 ) -> Description:
-    """Pack the domains in parallel. `expected_patches` only scales the progress bar."""
+    """Packs the domains in parallel. `expected_patches` only scales the progress bar.
 
+    The shards of whole slides hold only a record of each slide, and no pixels.
+    """
     if info.kind == "slides":
         rows, targets = [], {}
         for domain in info.domains:
-            for key, s in _by_key(domain, patches_of(domain)):
-                label = _in_shard(info, s.label)
-                rows.append((key, domain, label, s.group, s.origin, s.sha256, s.mpp))
-                targets[key] = s.label, s.fold
+            for key, slide in _sorted_by_key(domain, patches_of(domain)):
+                label = _shard_label(info, slide.label)
+                rows.append(
+                    (key, domain, label, slide.group, slide.origin, slide.sha256, slide.mpp)
+                )
+                targets[key] = slide.label, slide.fold
         return write_slides(location, info, pd.DataFrame(rows, columns=SLIDE_COLUMNS), targets)
 
     def write_shards(folder: Path) -> list[Written]:
@@ -71,28 +77,32 @@ def pack_dataset(
 
 
 def even_parts(count: int, most: int) -> list[range]:
-    """Consecutive ranges of at most `most`, so even that no shard is a small remainder."""
+    """Splits `range(count)` into parts of at most `most`, evenly so that no shard is tiny."""
     parts = math.ceil(count / most)
     return [range(count * part // parts, count * (part + 1) // parts) for part in range(parts)]
 
 
-def _in_shard(info: DatasetInfo, label: str) -> int:
-    """Returns a label's number. Where only the index holds it, that is filled in later."""
+def _shard_label(info: DatasetInfo, label: str) -> int:
+    """Returns the class number that a shard stores, or a placeholder if only the index has it."""
     return info.classes.index(label) if info.shards_hold_labels else 0
 
 
-def _by_key(domain: str, slides: Iterable[LabelledSlide]) -> list[tuple[str, LabelledSlide]]:
-    """By name alone, so that a slide has the same key and place under every encoder."""
+def _sorted_by_key(domain: str, slides: Iterable[LabelledSlide]) -> list[tuple[str, LabelledSlide]]:
+    """Returns each slide with its key, in the order of the keys.
+
+    A key hashes only the domain and the name, so that a slide has the same key and place whichever
+    encoder made its features.
+    """
     return sorted(((digest([domain, s.name]), s) for s in slides), key=lambda pair: pair[0])
 
 
 def _pack_bags(info: DatasetInfo, slides_of: PatchesOf, folder: Path, domain: str) -> list[Written]:
-    slides = _by_key(domain, slides_of(domain))
+    slides = _sorted_by_key(domain, slides_of(domain))
 
     def samples() -> Iterator[BagSample]:
         for key, slide in slides:
             assert slide.read_bag
-            label = _in_shard(info, slide.label)
+            label = _shard_label(info, slide.label)
             yield BagSample(key, domain, label, slide.group, slide.origin, slide.read_bag())
             tick()
 
@@ -120,16 +130,18 @@ def _pack_domain(
 def _spool(
     spool: IO[bytes], info: DatasetInfo, domain: str, patches: Iterable[Patch], quality: int | None
 ) -> Iterator[_Spooled]:
+    """Writes each patch's image to `spool`, and yields its key and where the image lies."""
     copies: Counter[bytes] = Counter()
     for patch in patches:
         image = patch.image
         if quality is not None and patch.extension != "jpg":
             image = encode(decode(image), quality)
         label = patch.label if info.shards_hold_labels else None
-        about = json.dumps([domain, label, patch.group]).encode()
-        content = hashlib.sha256(about + image).digest()
-        copies[content] += 1
-        key = hashlib.sha256(b"%b%d" % (content, copies[content])).hexdigest()[:20]
+        metadata = json.dumps([domain, label, patch.group]).encode()
+        content_hash = hashlib.sha256(metadata + image).digest()
+        # Identical patches are numbered, so that each has a key of its own.
+        copies[content_hash] += 1
+        key = hashlib.sha256(b"%b%d" % (content_hash, copies[content_hash])).hexdigest()[:20]
         place = spool.tell(), len(image)
         yield _Spooled(key, patch.origin, patch.label, patch.fold, patch.group, *place)
         spool.write(image)
@@ -137,6 +149,7 @@ def _spool(
 
 
 def _load(spool: IO[bytes], info: DatasetInfo, entry: _Spooled) -> Sample:
+    """Reads a patch back from `spool`, and refuses it if it is unreadable or of the wrong size."""
     spool.seek(entry.offset)
     content = spool.read(entry.size)
     try:
@@ -147,5 +160,5 @@ def _load(spool: IO[bytes], info: DatasetInfo, entry: _Spooled) -> Sample:
         size = "×".join(map(str, np.flip(image.shape[:2])))
         raise UserError(f"{entry.origin} is {size} px, but {info.name} has {info.size} px patches.")
     tick()
-    label = _in_shard(info, entry.label)
+    label = _shard_label(info, entry.label)
     return Sample(entry.key, content, label, entry.group, entry.origin, stain_row(image))

@@ -1,4 +1,7 @@
-"""One spelling for each class and domain, and the patients that file names reveal."""
+"""Gives each class, domain and group one spelling, and finds patients in file names.
+
+A group is the slide or patient that a sample comes from, which a split must keep together.
+"""
 
 import re
 import sys
@@ -21,6 +24,8 @@ _SPLIT = re.compile(
     r"(?:ing|id|idate|idation|uation)?(?:_?(?:set|data|split))?"
 )
 _GRADE = r"(?:[ivx]{1,4}[abc]?)"
+# This matches the underscores that `squashed` drops, which are all but those between two digits.
+# A range such as ii_iii or a_b is matched first and whole, so that it can be kept.
 _SEPARATOR = re.compile(
     rf"(?P<range>(?<![^\W_])(?:stage|grade|g)?{_GRADE}(?:_{_GRADE})+(?![^\W_])|^[a-z]_[a-z]$)"
     r"|(?<!\d)_|_(?!\d)"
@@ -35,7 +40,10 @@ _CAMELYON16_SLIDE = re.compile(
 
 
 def tidy(text: str) -> str:
-    """Return text as it looks, with composed accents, single spaces and nothing invisible."""
+    """Return text with composed accents, single spaces and no invisible characters.
+
+    Names that look the same then compare as equal.
+    """
     if not text.isascii():
         # A file name that is not UTF-8 arrives with surrogates, which no file could store.
         raw = text.encode(errors="surrogateescape")
@@ -48,7 +56,7 @@ def tidy(text: str) -> str:
 
 
 def class_name(label: str) -> str:
-    """Spell a label as it is stored: `Non-Tumour` is `non_tumor`, and HER2- keeps its sign."""
+    """Return a label as it is stored: `Non-Tumour` is `non_tumor`, and `HER2-` keeps its sign."""
     name = tidy(label).lower().replace("tumour", "tumor")
     name = re.sub(r"(?<=[^\W_])[\s_\u2010-\u2014-]+(?=[^\W_])", "_", name)
     return re.sub(r"^(-?\d+)[.,]0+$", r"\1", name).replace("nontumor", "non_tumor")
@@ -63,7 +71,11 @@ def squashed(name: str) -> str:
 
 
 def class_names(labels: Iterable[str]) -> dict[str, str]:
-    """Return each label's stored name. `look_alike` and `lookalike` both get the spaced one."""
+    """Return each label's stored name.
+
+    Of spellings that differ only in separators the longest is kept, so `lookalike` beside
+    `look_alike` becomes `look_alike`.
+    """
     spellings = set(labels)
     by_length = sorted({class_name(label) for label in spellings}, key=lambda n: (len(n), n))
     kept = {squashed(name): name for name in by_length}
@@ -74,10 +86,10 @@ def unify_spelling(entries: Sequence[Entry], of_labels: bool = True) -> None:
     """Merge labels, and domains, that differ only in how they were typed."""
     labels = class_names(entry.label for entry in entries) if of_labels else {}
     commonest: dict[str, str] = {}
-    typed = Counter(entry.domain for entry in entries)
+    counts = Counter(entry.domain for entry in entries)
     domains = {
         name: commonest.setdefault(tidy(name).casefold(), tidy(name))
-        for name in sorted(typed, key=lambda name: (-typed[name], name))
+        for name in sorted(counts, key=lambda name: (-counts[name], name))
     }
     for kind, renamed in (("class", labels), ("domain", domains)):
         merged = defaultdict(list)
@@ -91,7 +103,10 @@ def unify_spelling(entries: Sequence[Entry], of_labels: bool = True) -> None:
 
 
 def positive_class(classes: Sequence[str], named: str | None) -> str | None:
-    """Return the class to detect, which is named or has a usual name. Many classes have none."""
+    """Return the positive class, which is `named` or else the one in `USUAL_POSITIVES`.
+
+    With more than two classes there is none.
+    """
     if len(classes) > 2:
         if named is not None:
             raise UserError(
@@ -120,13 +135,14 @@ def split_name(name: str) -> str:
 
 
 def tcga_case(name: str) -> str:
+    """Return the TCGA patient barcode in a name, such as `TCGA-A1-A0SB`, or ""."""
     found = _TCGA_CASE.search(name)
     return found[0].upper() if found else ""
 
 
 def recognized_group(path: str) -> str:
-    """Return the patient in a TCGA or CAMELYON name, or ""."""
-    # Only the file's name and its folder's: higher folders may be named after anything.
+    """Return the patient in a TCGA or CAMELYON17 name, the slide in a CAMELYON16 name, or ""."""
+    # Only the file and its own folder are read, since higher folders may be named after anything.
     for name in reversed(path.split("/")[-2:]):
         if case := tcga_case(name):
             return case
@@ -138,21 +154,30 @@ def recognized_group(path: str) -> str:
 
 
 def from_tcga(entries: Iterable[Entry]) -> bool:
+    """Return whether any name shows TCGA data, on which a backbone may have been pretrained."""
     return any(tcga_case(entry.group) or tcga_case(entry.name) for entry in entries)
 
 
 def patients_of_slides(entries: Iterable[Entry]) -> dict[str, str]:
-    """Return the patient of each group whose name, or files' names, show it to be one slide."""
-    shown: dict[str, set[str]] = defaultdict(set)
+    """Return the patient of each group that is one of several slides of the same patient.
+
+    The patient is read from the group's name, or else from its files' names if they all agree.
+    """
+    recognized: dict[str, set[str]] = defaultdict(set)
     for entry in entries:
-        if entry.group and "" not in shown[entry.group]:
-            shown[entry.group].add(recognized_group(entry.name))
+        # One file that names no patient settles it, so the group's other files are not searched.
+        if entry.group and "" not in recognized[entry.group]:
+            recognized[entry.group].add(recognized_group(entry.name))
     patients = {}
-    for group, in_files in shown.items():
+    for group, in_files in recognized.items():
         if patient := recognized_group(group) or (len(in_files) == 1 and min(in_files)):
             patients[group] = patient
-    slides = Counter(patients.values())
-    return {group: p for group, p in patients.items() if slides[p] > 1 and group != p}
+    slide_counts = Counter(patients.values())
+    return {
+        group: patient
+        for group, patient in patients.items()
+        if slide_counts[patient] > 1 and group != patient
+    }
 
 
 def group_slides_by_patient(entries: Sequence[Entry]) -> None:
@@ -169,7 +194,10 @@ def _regroup(entries: Sequence[Entry], patients: dict[str, str]) -> None:
 
 
 def unify_groups(entries: Sequence[Entry]) -> None:
-    """Merge a domain's groups such as p17 and P-17. Leading zeros tell patients apart."""
+    """Merge a domain's groups that differ only in case or separators, such as p17 and P-17.
+
+    Leading zeros count, so p017 stays another patient.
+    """
     first: dict[tuple[str, str], str] = {}
     spellings = {
         (domain, group): first.setdefault((domain, squashed(group)), group)

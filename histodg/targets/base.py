@@ -1,4 +1,4 @@
-"""The interface of a target, and the registry of its kinds."""
+"""Defines the interface of a target, which is what a model predicts, and registers its kinds."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -16,15 +16,15 @@ if TYPE_CHECKING:
     import pandas as pd
 
 Tensor: TypeAlias = Any
-"""A torch tensor. A target only calls its methods, so that reports need not import torch."""
+"""This stands for a torch tensor. A target only calls its methods, so reports need no torch."""
 Truth = NDArray[Any]
-"""The true answers, with a row for each sample."""
+"""This holds the ground truth, with a row for each sample."""
 Predictions = NDArray[np.floating]
-"""A model's answers, with a row for each sample and a column for each of `prediction_columns`."""
+"""This holds a row for each sample, and a column for each of `prediction_columns`."""
 
 
 class Described(Protocol):
-    """What a dataset's description and a run's record both say of their target."""
+    """Names a target. A dataset's description and a run's record both have these fields."""
 
     target_kind: str
     classes: list[str]
@@ -33,43 +33,47 @@ class Described(Protocol):
 
 @dataclass(frozen=True)
 class Target(ABC):
-    """What is predicted of a sample, and how that is learnt and scored."""
+    """A Target says what is predicted of a sample, and how that is learnt and scored.
+
+    Classes, grades, numbers and survival are its kinds.
+    """
 
     kind: ClassVar[str]
-    """The name under which descriptions and records refer to it."""
+    """Datasets' descriptions and runs' records refer to the target by this name."""
     measures: ClassVar[Sequence[Measure]]
     """Every run takes all of these at each validation."""
     default_measures: ClassVar[Sequence[str]]
-    """The first of these that is defined picks a record's `chosen_step`."""
+    """The first of these that is defined selects a run's checkpoint, its record's `chosen_step`."""
     columns: ClassVar[Sequence[str]] = ("label",)
-    """The columns that hold the truth, in the index and in a run's predictions.
+    """These columns hold the ground truth, in a dataset's index and in a run's predictions.
 
-    They are also the roles of a table's columns, as in `--column time=days`.
+    The user maps their own table's columns to these names, as in `--column time=days`.
     """
     has_class_logits: ClassVar[bool] = False
-    """Whether the head has an output for each class, which some rules need."""
+    """This is true if the head has a logit for each class, which some update rules need."""
     further_measures: ClassVar[Sequence[Measure]] = ()
-    """A paper reports these too. No run is selected by them."""
+    """These measures are only reported. No run is selected by them."""
     needed_stratum: ClassVar[int | None] = None
-    """A fold cannot be scored without samples of this stratum, as survival's needs events."""
+    """A fold cannot be scored without samples of this stratum. For survival, it is the events."""
 
     @classmethod
     def of(cls, described: Described) -> Self:
+        """Builds the target of a dataset or a run. A kind with classes overrides this."""
         return cls()
 
     # The samples.
 
     @classmethod
     def label_of(cls, cells: Mapping[str, str]) -> str:
-        """Writes a row's `columns` as one text, which is the same for every spelling of them.
+        """Returns a row's `columns` as one string, which is the same for every spelling of them.
 
-        A `UserError` says in a clause what is wrong with a cell.
+        A bad cell raises a `UserError` whose message is a clause, for the caller to complete.
         """
         return cells["label"]
 
     @abstractmethod
     def encode(self, label: str) -> tuple[float, ...]:
-        """Returns what the index holds in `columns` for a text that `label_of` wrote."""
+        """Turns a string from `label_of` into the numbers that the index holds in `columns`."""
 
     @abstractmethod
     def truth(self, samples: "pd.DataFrame") -> Truth:
@@ -77,32 +81,35 @@ class Target(ABC):
 
     @abstractmethod
     def strata(self, truth: Truth) -> NDArray[np.int64]:
-        """Numbers the groups of samples that splits, and batches if asked, keep in balance."""
+        """Returns each sample's stratum, by which splits and, on request, batches are balanced."""
 
     @property
     @abstractmethod
     def stratum_names(self) -> list[str]:
-        """The name of each of `strata`, under which tables count the samples."""
+        """Returns the name of each stratum, under which tables count the samples."""
 
     @property
     def description(self) -> str:
-        """What is predicted, as a phrase."""
+        """Returns a phrase that tells the user what is predicted."""
         return f"the target is {self.kind}"
 
     # The network.
 
     def learn(self, truth: Truth) -> dict[str, Any]:
-        """Returns what the loss and the predictions must know of the training samples, as JSON."""
+        """Returns the statistics of the training labels that the loss and the predictions need.
+
+        They must be JSON values, because a run's record and a model's card store them.
+        """
         return {}
 
     def knowing(self, learnt: Mapping[str, Any]) -> Self:
-        """Returns this target with what `learn` gave. A kind is a dataclass with those fields."""
+        """Returns a copy that holds the statistics from `learn`. Each key must name a field."""
         return replace(self, **learnt)
 
     @property
     @abstractmethod
     def width(self) -> int:
-        """The number of the head's outputs."""
+        """Returns the number of the head's outputs."""
 
     @abstractmethod
     def losses(self, outputs: Tensor, truth: Tensor) -> Tensor:
@@ -117,14 +124,14 @@ class Target(ABC):
     @property
     @abstractmethod
     def prediction_columns(self) -> list[str]:
-        """The columns that hold a prediction in a run's stored predictions."""
+        """Returns the names of the columns in which a run stores each sample's prediction."""
 
     def answers(self, predictions: Predictions) -> dict[str, Any]:
         """Returns the columns that `histodg predict` writes. The first is the answer itself."""
         return dict(zip(self.prediction_columns, predictions.T, strict=True))
 
     def truth_columns(self, truth: Truth) -> dict[str, Any]:
-        """Returns the columns in which a table for people shows the truth."""
+        """Returns the ground truth as the columns of a table that the user will read."""
         return dict(zip(self.columns, truth.reshape(len(truth), -1).T, strict=True))
 
     def predictions(self, table: "pd.DataFrame") -> Predictions:
@@ -133,29 +140,32 @@ class Target(ABC):
 
     @abstractmethod
     def measure(self, name: str, truth: Truth, predictions: Predictions) -> float | None:
-        """Takes one of `measures`, or returns None where these samples leave it undefined."""
+        """Computes one of `measures`, or returns None where these samples leave it undefined."""
 
     @abstractmethod
     def mean_loss(self, truth: Truth, predictions: Predictions) -> float:
-        """Returns the mean loss of predictions that have been made."""
+        """Returns the mean loss, computed from predictions and not from the head's outputs."""
 
     def without_each(
         self, name: str, truth: Truth, predictions: Predictions, groups: NDArray[np.integer]
     ) -> Floats:
-        """Takes a measure with each group left out in turn. `groups` numbers them from 0."""
-        rests = (groups != group for group in range(groups.max() + 1))
+        """Computes a measure with each group left out in turn, for the jackknife.
+
+        `groups` gives each sample's group, numbered from 0.
+        """
+        masks = (groups != group for group in range(groups.max() + 1))
         return np.array(
-            [self.measure(name, truth[rest], predictions[rest]) for rest in rests], float
+            [self.measure(name, truth[kept], predictions[kept]) for kept in masks], float
         )
 
     def constant(self, count: int) -> Predictions:
-        """Returns the predictions of a model that knows nothing of `count` samples."""
+        """Returns one prediction repeated for `count` samples. Its score is the chance level."""
         return np.zeros((count, len(self.prediction_columns)), np.float32)
 
     def effective_size(self, name: str, counts: NDArray[np.integer]) -> float:
         """Returns how many samples a measure rests on, given the number in each stratum.
 
-        A score's variance is about inverse to it. A site's weight follows from it.
+        A score's variance is roughly inversely proportional to this, so it sets a site's weight.
         """
         return float(counts.sum())
 
@@ -164,11 +174,11 @@ class Target(ABC):
         return {}
 
     def charts(self, truth: Truth, predictions: Predictions) -> list[Chart]:
-        """Returns the curves that a paper shows of these predictions."""
+        """Returns the curves that papers usually plot for this kind of target."""
         return []
 
     def score(self, truth: Truth, predictions: Predictions) -> dict[str, Any]:
-        """Returns the fields of a record's `Scores`: each of `measures`, and what goes with it."""
+        """Returns the fields of a record's `Scores`: measures, loss, chance levels and counts."""
         names, constant = [measure.name for measure in self.measures], self.constant(len(truth))
         return {
             **{name: self.measure(name, truth, predictions) for name in names},
@@ -195,7 +205,7 @@ class Target(ABC):
 
 TARGETS: dict[str, type[Target]] = {}
 MEASURES: dict[str, Measure] = {}
-"""The measures of every kind of target, by name."""
+"""This holds the measures of every kind of target, by name."""
 
 Kind = TypeVar("Kind", bound=type[Target])
 
@@ -210,6 +220,7 @@ def register_target(kind: Kind) -> Kind:
 
 
 def target_of(described: Described) -> Target:
+    """Returns the target of a dataset or a run, and refuses a kind that is not registered."""
     if described.target_kind not in TARGETS:
         error = unknown("kind of target", described.target_kind, TARGETS)
         raise UserError(f"{error} A newer histodg may have written it.")
