@@ -85,7 +85,7 @@ def test_a_survival_study_runs_from_its_table_to_a_page_and_a_model(study, cohor
     assert not [f for f in tmp_path.rglob("*.*") if f.is_file() and b"patient-" in f.read_bytes()]
 
     # The fit takes the sweep's settings, or it would find no forecast.
-    study.fit("ERM", out=tmp_path / "model.safetensors")
+    study.fit("ERM", dataset="lives", out=tmp_path / "model.safetensors")
     model = load_model(tmp_path / "model.safetensors")
     assert model.card.held_out.forecast == forecast and "At one new site" in model.card.summary()
     answers = study.predict(model, cohort[["path"]].head(20), out=tmp_path / "answers").table

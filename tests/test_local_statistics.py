@@ -9,7 +9,7 @@ from scipy import stats
 from scipy.special import expit, logit, softmax
 from sklearn import metrics
 
-from histodg.analysis import jackknife
+from histodg.analysis import case_scores
 from histodg.analysis.case_scores import CaseScores
 from histodg.deploy.local import thresholds
 from histodg.deploy.local.calibration import fit_calibration
@@ -21,7 +21,7 @@ def scores_of(odds, labels, patients=None):
 
 
 def test_each_patient_is_left_out_in_turn(monkeypatch):
-    monkeypatch.setattr(jackknife, "CELLS_AT_ONCE", 27)
+    monkeypatch.setattr(case_scores, "CELLS_AT_ONCE", 27)
     random = np.random.default_rng(0)
     labels, patients = random.integers(3, size=90), random.permutation(90) % 7
     probabilities = softmax(random.normal(np.eye(3)[labels]), 1)

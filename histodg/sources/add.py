@@ -102,7 +102,8 @@ def _keep_raw_data_out_of_git(request: AddRequest, source: object, found: Found)
     if isinstance(source, str | Path):
         places.append(Path(source).expanduser())
     files = {path for entry in found.entries for path in (entry.path, entry.annotation) if path}
-    files |= {name for name in found.source.skipped if os.path.isfile(found.root / name)}
+    # Unlike Path.is_file, this does not raise for a name that is too long.
+    files |= {n for n in found.source.skipped if os.path.isfile(found.root / n)}  # noqa: PTH113
     places += [found.root / top for top in set(map(_top_folder, files))]
     # Whatever lies beside the samples is likely to be about the patients too.
     if any("/" not in file for file in files):
