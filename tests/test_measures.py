@@ -9,6 +9,7 @@ from small import REPOSITORY, result_of, settings_with, train
 
 from histodg.config import ReportSettings
 from histodg.errors import DamagedFile, UserError
+from histodg.planning.checks import check_selectable
 from histodg.runs import integrity
 from histodg.runs.predictions import read_predictions, score
 from histodg.runs.record import Checkpoint, RunRecord, best_checkpoint
@@ -43,10 +44,12 @@ def sample(classes, size=199):
     return labels, weights / weights.sum(1, keepdims=True)
 
 
-def test_the_settings_take_every_measure_and_no_other():
-    assert [ReportSettings(metric=name).metric for name in CLASS_MEASURES] == list(CLASS_MEASURES)
-    with pytest.raises(UserError, match="auroc"):
-        settings_with(report={"metric": "aurok"})
+def test_a_run_takes_every_measure_of_its_target_and_no_other(packed):
+    for name in CLASS_MEASURES:
+        check_selectable(settings_with(report={"metric": name}), packed)
+    for name, message in (("aurok", "auroc"), ("c_index", "no measure of this dataset's target")):
+        with pytest.raises(UserError, match=message):
+            check_selectable(settings_with(report={"metric": name}), packed)
 
 
 @pytest.mark.parametrize(("classes", "positive"), TASKS)

@@ -389,8 +389,8 @@ def register(name: str) -> Callable[[Rule], Rule]:
     """Returns a class decorator that makes a rule available under `name`."""
     if not isinstance(name, str) or not name.replace("-", "_").isidentifier():
         raise UserError(
-            f"An algorithm needs a name of letters, digits, _ and -, not {name!r}. "
-            'Write @register("MyRule").'
+            f"An algorithm needs a name of letters, digits, _ and -, not {name!r}. It cannot start "
+            'with a digit. Write @register("MyRule").'
         )
 
     def add(rule: Rule) -> Rule:

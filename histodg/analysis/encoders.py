@@ -77,7 +77,7 @@ def _same_slides(results: Results, ours: Verdict, theirs: Verdict) -> bool:
     first, second = (results.specs[verdict.dataset].data for verdict in (ours, theirs))
     pairs = _pairs(ours, theirs)
     same_task = (first.classes, first.positive) == (second.classes, second.positive)
-    return same_task and bool(pairs) and all(a.patches == b.patches for a, b in pairs)
+    return same_task and bool(pairs) and all(a.checksum == b.checksum for a, b in pairs)
 
 
 def near_misses(results: Results, verdicts: Sequence[Verdict]) -> list[tuple[str, str]]:

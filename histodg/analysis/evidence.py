@@ -169,7 +169,7 @@ class Evidence:
             method
             for method, baseline in baselines.items()
             if any(
-                ours.patches != self.tallies[baseline, domain].get(trial, ours).patches
+                ours.checksum != self.tallies[baseline, domain].get(trial, ours).checksum
                 for domain in domains
                 for trial, ours in self.tallies[method, domain].items()
             )

@@ -39,8 +39,8 @@ _JACKKNIFED = sorted(_OF_CLASSES)
 class Tally(ABC):
     """A summary of predictions that grows only with the groups. What is undefined is NaN."""
 
-    patches: int
-    """A checksum of which samples these are, with their labels, in whatever order."""
+    checksum: int
+    """It tells which samples these are, with their labels, in whatever order."""
     ungrouped: int
     """The number of patches whose group is unknown."""
     mixed: int
@@ -156,7 +156,9 @@ def tally_of(table: "pd.DataFrame", target: Target, *, by_group: bool = False) -
 
     hashes = _hashes([table[name].astype(str).to_numpy(object) for name in ("domain", "key")])
     truth = target.truth(table)
-    checksum = np.bitwise_xor.reduce(_hashes([hashes, *truth.reshape(len(truth), -1).T]))
+    labelled = _hashes([hashes, *truth.reshape(len(truth), -1).T])
+    # Hashed once more, or two samples that swapped their labels would give the same sum.
+    checksum = np.bitwise_xor.reduce(hash_array(labelled))
     if by_group:
         table = pooled_predictions.by_group(table.assign(hash=hashes), target)
         hashes, truth = table["hash"].to_numpy(), target.truth(table)
@@ -171,7 +173,7 @@ def tally_of(table: "pd.DataFrame", target: Target, *, by_group: bool = False) -
     np.add.at(sizes, (codes, target.strata(truth)), 1)
     several = np.flatnonzero((sizes > 0).sum(1) > 1)
     shared: dict[str, Any] = {
-        "patches": int(checksum >> 1),
+        "checksum": int(checksum >> 1),
         "ungrouped": int(unknown.sum()),
         "mixed": int(np.isin(several, codes[~unknown]).sum()),
         "groups": groups,

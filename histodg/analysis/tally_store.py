@@ -21,7 +21,7 @@ from histodg.targets import Classes
 if TYPE_CHECKING:
     import pandas as pd
 
-VERSION = 6
+VERSION = 7
 """Raise it with any change to what a tally holds or to how it is computed."""
 TABLES_KEPT = 8
 """One run serves several domains and checkpoints in a row, and several ensembles."""
@@ -177,7 +177,7 @@ def _to_bytes(found: Tally) -> bytes:
 
 def _from_bytes(content: bytes, pick: Pick) -> Tally:
     fields: dict[str, Any] = safetensors.numpy.load(content)
-    fields |= {name: int(fields[name]) for name in ("patches", "ungrouped", "mixed")}
+    fields |= {name: int(fields[name]) for name in ("checksum", "ungrouped", "mixed")}
     if isinstance(target := pick.record.spec.data.target, Classes):
         return ClassTally(positive=target.positive, **fields)
     return ValueTally(names=tuple(measure.name for measure in target.measures), **fields)

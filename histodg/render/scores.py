@@ -6,7 +6,6 @@ from statistics import fmean
 from histodg._util.files import slug
 from histodg._util.progress import plural
 from histodg._util.wording import listing
-from histodg.analysis.intervals import LEVEL
 from histodg.analysis.results import Results
 from histodg.analysis.roster import FINE_TUNED
 from histodg.analysis.summaries import Subgroup, Summary, column_name
@@ -137,20 +136,23 @@ def site_table(results: Results, dataset: str, baseline: str) -> Table | None:
 
 def subgroup_table(results: Results, dataset: str) -> Table | None:
     """Scores each subgroup's samples together, with intervals over its patients."""
+    if not results.subgroups.get(dataset):
+        return None
+    # Every experiment imports this module, and need not wait for pandas and SciPy.
+    from histodg.analysis.case_scores import effective_count, link_interval
+    from histodg.analysis.intervals import LEVEL
+
     metric, rows = results.main_metric, []
     measure, methods = MEASURES[metric], results.methods(dataset)[:MOST_METHODS_BY_SITE]
 
     def entry(method: str, tallies: list[Tally], subgroup: Subgroup) -> TableEntry:
-        # Every experiment imports this module, and need not wait for pandas and SciPy.
-        from histodg.analysis.case_scores import effective_count, link_interval
-
         if (mean := results.scores(dataset, method, subgroup, metric).mean) is None:
             return score(None, measure.unit)
         variance = fmean(tally.variance(metric) for tally in tallies)
         interval = link_interval(measure, mean, variance, effective_count(tallies[0].sizes) - 1)
         return score(mean, measure.unit, interval)
 
-    for subgroup in results.subgroups.get(dataset, ()):
+    for subgroup in results.subgroups[dataset]:
         each = [[*results.pooled_tallies(dataset, m, metric, subgroup).values()] for m in methods]
         if tally := next((tallies[0] for tallies in each if tallies), None):
             scores = map(entry, methods, each, [subgroup] * len(methods))

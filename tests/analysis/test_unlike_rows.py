@@ -58,7 +58,7 @@ def test_slides_that_histodg_embeds_join_with_each_backbone_and_other_settings_a
 def test_other_labels_or_other_slides_are_no_other_encoder():
     uni = encoder("uni", 1)
     other_task = report_of(uni, encoder("braf", 1, label_of=lambda domain, index: index // 2 % 2))
-    assert not re.search("Which encoder|encoders", other_task.text())
+    assert "encoder" not in other_task.text()
     fewer = report_of(uni, encoder("conch", 1, groups=59))
     assert "Which encoder" not in fewer.verdict and "nearly the same slides" in fewer.text()
 

@@ -50,7 +50,10 @@ def test_add_prints_counts_and_tracks_a_portable_fingerprint(workspace, raw, tmp
     assert printed.endswith("  histodg inspect mine\n  histodg sweep\n")
     assert {"mine", "mine_small"} <= set(dataset_names(workspace))
     status = git(workspace.root, "status", "--porcelain").splitlines()
-    assert status == ["M  data/datasets.yaml", "A  data/sources/mine.json", "M  params.yaml"]
+    assert status == [
+        *("M  data/datasets.yaml", "A  data/sources/mine.json"),
+        *(" M params.yaml", "?? data/dvc.lock", "?? dvc.lock"),
+    ]
     first = workspace.source("mine").read_bytes()
     add("mine", raw.rename(tmp_path / "elsewhere"))
     assert workspace.source("mine").read_bytes() == first

@@ -157,7 +157,7 @@ def test_pulled_runs_are_reported_and_never_trained_again(shared, undisturbed, t
     assert (
         gather_runs(clone).predictions(record).equals(gather_runs(undisturbed).predictions(record))
     )
-    assert shell("histodg", "report", cwd=clone.root) == tables[1]
+    assert shell("histodg", "report", "--part", "all", cwd=clone.root) == tables[1]
     erm = plan_of(clone).experiments[0].runs.values()
     adopt_runs(clone, erm)
     assert all(StoredRun.of(clone, key).predictions.is_file() for key in erm)
