@@ -14,10 +14,11 @@ from histodg.analysis.intervals import LEVEL, Interval
 from histodg.analysis.summaries import precision_weights
 from histodg.targets import Floats, Measure
 
-USUAL_DEVIATION, DOUBT = 0.25, 0.8
+USUAL_DEVIATION, DOUBT = 0.35, 0.8
 """The median of the log-normal prior on the link scale, and the deviation of its logarithm.
 
 Van Leeuwen et al. (arXiv 2406.08628) found about 5 points of AUROC between the sites of 469 models.
+This median is that much at an AUROC of 83. A smaller one held too seldom in simulated studies.
 """
 _GRID = np.linspace(-4, 4, 81)
 
