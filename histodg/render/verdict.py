@@ -179,9 +179,9 @@ def _chance(results: Results, verdict: Verdict) -> str:
 def gap_sentence(gap: Gap | None, *, provisional: bool, by: str = "", kind: str = "patches") -> str:
     if gap is None:
         return "The domain gap cannot be measured, as these runs have no validation scores."
-    scale, pooled = gap.scale, "pooled " if gap.pooled else ""
+    scale, pooled = gap.scale, ", pooled within each fold," if gap.pooled else ""
     scores = (
-        f"{gap.method}'s {pooled}{scale.measure.title}{by} is {scale.text(gap.validation)} on the "
+        f"{gap.method}'s {scale.measure.title}{by}{pooled} is {scale.text(gap.validation)} on the "
         f"training domains and {scale.text(gap.held_out)} on held-out ones"
     )
     size, interval = scale.amount(gap.drop.mean), interval_of(gap.drop, scale)
