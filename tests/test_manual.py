@@ -37,7 +37,7 @@ def test_the_reference_has_every_name_of_the_package_root():
 def test_the_site_builds_with_every_page_and_no_broken_link(tmp_path, shell):
     shell(sys.executable, "-m", "mkdocs", "build", "--strict", "-d", tmp_path, cwd=REPOSITORY)
     assert len(list(tmp_path.rglob("index.html"))) == len(PAGES)
-    assert "Three ways in" in (tmp_path / "index.html").read_text("utf-8")
+    assert "Your own study" in (tmp_path / "index.html").read_text("utf-8")
 
 
 def test_the_readme_leads_to_every_page():
