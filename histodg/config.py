@@ -256,7 +256,7 @@ class Resolution(SettingsGroup):
     """Each dataset's kind of sample and, after a space, of target, unless they are the usual
     patches and classes."""
     unset: dict[str, Any] = Field(default={})
-    """By dotted name, the value of each setting that the user left to histodg."""
+    """This holds the value of each setting that the user left null, by dotted name."""
 
 
 class Settings(SettingsGroup):

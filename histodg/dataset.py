@@ -158,7 +158,7 @@ class Bag:
     tile: float | None = None
     """A tile's side."""
     unit: Literal["px", "um"] = "px"
-    """Of `coords` and `tile`: pixels of the slide's finest level, or µm."""
+    """`coords` and `tile` are in pixels of the slide's finest level, or in µm."""
     slide_size: tuple[int, int] | None = None
     """The width and height of the slide's finest level, in pixels."""
     encoder: str | None = None
@@ -166,7 +166,7 @@ class Bag:
     """The side in µm of the tissue that each row describes, where the file states it."""
 
     def in_pixels(self, mpp: float) -> "Bag":
-        """With its places in pixels of a slide whose finest level has this µm/px."""
+        """Converts the bag's places to pixels of a slide whose finest level has this µm/px."""
         if self.unit == "px" or self.coords is None:
             return self
         tile = self.tile and self.tile / mpp

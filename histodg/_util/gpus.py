@@ -20,7 +20,7 @@ def require_usable_gpus() -> None:
 
 
 def usable_device() -> "torch.device":
-    """For work in one process: a GPU if there is one."""
+    """Returns a GPU if there is one, for work in a single process."""
     import torch
 
     require_usable_gpus()

@@ -61,7 +61,7 @@ def _start_worker(counter: "Synchronized[int] | None") -> None:
 
 
 def worker_pool(workers: int, counter: "Synchronized[int] | None" = None) -> ProcessPoolExecutor:
-    """Of one thread each. They leave an interrupt to this process, and end when it does."""
+    """Starts workers of one thread each. They leave interrupts to this process, and end with it."""
     _thread_pools(len(sys.modules))  # for forked workers to inherit
     return ProcessPoolExecutor(workers, _CONTEXT, _start_worker, (counter,))
 

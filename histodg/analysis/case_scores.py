@@ -22,7 +22,7 @@ RATES = tuple(Measure(name=name, title=name) for name in ("sensitivity", "specif
 TITLES = {measure.name: measure.title for measure in (*CLASS_MEASURES.values(), *RATES)}
 """The titles of a classifier's measures, by their names."""
 MOST_BLOCKS = 20
-"""For the measures that are taken anew each time, patients are left out in so many blocks."""
+"""A measure that must be taken anew each time leaves patients out in this many blocks."""
 
 CELLS_AT_ONCE = 250_000
 """How many cells of confusion matrices are held at a time, whatever the number of patients."""
@@ -161,7 +161,7 @@ class Jackknifed(NamedTuple):
 @dataclass(frozen=True)
 class CaseScores:
     measures: dict[str, Jackknifed]
-    """By the names in TITLES."""
+    """This maps each measure's name to its score."""
     confusion: Counts
     loss: float
     curves: ClassTally

@@ -36,7 +36,7 @@ FOLLOWS = {
     "domains": ("folds",),
     "weights": ("version",),
 }
-"""For a facet, patterns of the other facets that change with it."""
+"""This maps a facet to the patterns of the other facets that change with it."""
 
 MOST_CONFLICTS, MOST_GROUPS = 3, 4
 
@@ -97,7 +97,7 @@ class Conflict:
     name: str
     meaning: str
     groups: dict[str, list[RunSpec]]
-    """By value, the largest first."""
+    """This groups the runs by value, with the largest group first."""
 
     @property
     def datasets(self) -> set[str]:

@@ -29,7 +29,7 @@ class Profile:
     """Classes × `ROC_GRID`: the sensitivity of each class against the rest."""
     aurocs: Floats
     confidence: Floats
-    """By bin of the top class's probability, as are `accuracy` and `share`."""
+    """Like `accuracy` and `share`, this has a value for each bin of the top probability."""
     accuracy: Floats
     share: Floats
     calibration_error: float

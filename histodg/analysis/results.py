@@ -58,7 +58,7 @@ class _Sites:
     """What a dataset's domains are like under one measure, whatever the method."""
 
     constants: dict[str, Floats | None]
-    """For each domain in which the measure is defined, each constant answer's score, if known."""
+    """This gives each constant answer's score, if known, in each domain that has a score."""
     sizes: dict[str, float]
     """The effective size of each of those, or nothing if the runs did not count their samples."""
 
@@ -81,7 +81,7 @@ class Results(Roster):
         self.settings, self.imported = settings, imported
         self.tallies = TallyStore(gathered, cache)
         self.subgroups: dict[str, dict[Subgroup, list[str]]] = {}
-        """By dataset, the keys of the samples in each subgroup that is to be scored."""
+        """This lists the keys of each subgroup's samples, by dataset."""
         targets = [spec.data.target for spec in self.specs.values()]
         self.measures: list[Metric] = [
             measure.name

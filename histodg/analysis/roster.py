@@ -44,9 +44,9 @@ class Roster:
         self.specs: dict[str, RunSpec] = {}
         """One run's spec for each dataset, for what all its runs share."""
         self.domains: dict[str, list[str]] = {}
-        """By dataset, the domains that are scored."""
+        """This lists each dataset's scored domains."""
         self.modes: dict[str, str] = {}
-        """By dataset, what became of the backbone: fine-tuned, frozen, or partly frozen."""
+        """This says whether each dataset's backbone is fine-tuned, frozen or partly frozen."""
         self.uses_test_batches: set[str] = set()
         self.diverged = [run for run in self.records if run.status == "diverged"]
         self._runs: dict[tuple[str, str, str, int], list[RunRecord]] = defaultdict(list)
@@ -64,7 +64,7 @@ class Roster:
                     self._rows[dataset][method] = method
         self.datasets = sorted(self.domains)
         self.ensembles: dict[str, str] = {}
-        """For each row that is an ensemble, the row of its members."""
+        """This maps the row of each ensemble to the row of its members."""
 
     def _add_ensembles(self, dataset: str, of: str) -> None:
         """Add an ensemble's row beside each row that has runs and was not screened out."""

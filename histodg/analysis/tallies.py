@@ -104,7 +104,7 @@ class ClassTally(Tally):
     roc: Floats
     """Classes × `ROC_GRID`: the sensitivity of each class against the rest."""
     calibration: Floats
-    """By bin of the top class's probability: patches, their summed probability, and their hits."""
+    """Each bin of the top probability has its samples, their summed probability and their hits."""
 
     def score(self, metric: Metric) -> float:
         if metric == "auroc":

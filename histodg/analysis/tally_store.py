@@ -38,7 +38,7 @@ class TallyStore:
         self.absent: dict[str, None] = {}
         """The runs whose predictions were wanted and are not on this machine."""
         self.damaged: dict[str, str] = {}
-        """By run, what is wrong with its predictions."""
+        """This says what is wrong with each run's predictions."""
 
     def of(self, pick: Pick, by_group: bool = False) -> Tally | None:
         """Gives the pick's tally, or None if it is not cached and its predictions are unusable."""

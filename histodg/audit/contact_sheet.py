@@ -19,7 +19,7 @@ GAP = 4
 SPACE = 20
 HEADING = 56
 MOST_ROWS = 30
-"""Of full-sized patches, one row for each class of each domain."""
+"""A sheet has at most this many rows, each of one class in one domain."""
 MOST_DOMAINS, MOST_CLASSES = 50, 30
 LONGEST_NAME = 40
 
@@ -30,7 +30,7 @@ class _Block:
 
     heading: str
     rows: dict[str, pd.DataFrame]
-    """By each row's name, the patches that it draws from."""
+    """This maps each row's name to the patches that it draws from."""
 
 
 def _layout(index: Index) -> tuple[list[_Block], int]:

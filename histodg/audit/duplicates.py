@@ -90,7 +90,7 @@ def near_clusters(hashes: Hashes) -> Clusters:
 
 
 def _bits_at(octets: NDArray[np.uint8], places: list[int]) -> NDArray[np.int32]:
-    """For each column of bytes, the number that its bits at these places spell."""
+    """Returns the number that the bits at these places spell, for each column of bytes."""
     key = np.zeros(octets.shape[1], np.int32)
     for place in places:
         key <<= 1

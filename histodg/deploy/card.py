@@ -138,7 +138,7 @@ class HeldOut(BaseModel):
 
     trials: int
     scores: dict[str, dict[Metric, float | None]]
-    """By domain, as means over the trials."""
+    """These are each domain's scores, as means over the trials."""
     overall: float | None = None
     """The domains' main scores, weighted by their precision. None before format 4."""
     forecast: Forecast | None = None

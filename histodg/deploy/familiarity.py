@@ -23,7 +23,7 @@ FALSE_ALARMS = 0.01
 LEAST_DOF = 2
 
 Descriptions = Mapping[str, Tensor]
-"""For each way of describing samples, such as `features`, a matrix with a row for each sample."""
+"""Each way of describing samples, such as `features`, has a matrix with a row for each sample."""
 Distances = NDArray[np.float32]
 
 

@@ -39,9 +39,9 @@ class Overlap:
     """Which of some labelled samples a model has learnt from."""
 
     same_patient: NDArray[np.bool_]
-    """For each sample, whether the model learnt from a patient of its name."""
+    """This marks each sample whose patient's name is among those that the model learnt from."""
     same_sample: NDArray[np.bool_]
-    """For each sample, whether the model learnt from a copy of it."""
+    """This marks each sample of which the model learnt from a copy."""
     complete: bool
     """Whether all was checked. If not, a sample that is not marked may still overlap."""
     warnings: list[str]

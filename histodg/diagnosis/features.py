@@ -86,14 +86,14 @@ def pretrained(name: str, root: Path, train: TrainSettings, side: int) -> Descri
 
 
 MOST_ROWS = 2048
-"""Of one bag. More would take longer to read, and hardly move the mean."""
+"""At most this many rows of a bag are read. More would take longer, and hardly move the mean."""
 
 
 @dataclass(frozen=True)
 class SlideMeans:
     reader: BagReader
     bags: NDArray[np.int64]
-    """For each row of the dataset's index, its number in `reader`."""
+    """This maps each row of the dataset's index to its number in `reader`."""
     warnings: list[str]
 
     def of(self, rows: Sequence[int]) -> Matrix:

@@ -90,7 +90,7 @@ def bag_protocol(protocol: Protocol, train: TrainSettings) -> Protocol:
 
 
 _is_transformer: dict[str, bool] = {}
-"""By a backbone's version, since finding out means building the network."""
+"""This caches the answer by a backbone's version, since finding out means building the network."""
 
 
 def _takes_lora(name: str, source: BackboneSource) -> bool:

@@ -23,11 +23,11 @@ LEAST_SHARE = 0.005
 """A bin of the calibration curve with fewer of the patches says nothing, and is not drawn."""
 
 Profiles = dict[str, dict[str, Profile]]
-"""By domain and method."""
+"""Profiles are kept by domain, and then by method."""
 
 
 def confusion_csv(results: Results, verdict: Verdict) -> str:
-    """Of every method: the mean number of patches over trials, with each class's recall."""
+    """Writes each method's confusion matrix, as a mean over trials, with each class's recall."""
     dataset = verdict.dataset
     classes = results.specs[dataset].data.classes
     mode = [kind] if (kind := results.modes.get(dataset, FINE_TUNED)) != FINE_TUNED else []
@@ -46,7 +46,7 @@ def confusion_csv(results: Results, verdict: Verdict) -> str:
 
 @style()
 def profile_pictures(results: Results, verdict: Verdict) -> list[Picture]:
-    """Of the baseline and the best other method. More would hide each other."""
+    """Draws the baseline and the best other method. More would hide each other."""
     dataset, ranked = verdict.dataset, results.methods(verdict.dataset)
     methods = sorted(ranked, key=lambda method: method != verdict.baseline)[:2]
     # Dealt sites may be tiny or many. The part for a paper has their pooled curves.

@@ -94,7 +94,7 @@ class Selection:
 
     gathered: Gathered
     settings: Settings
-    """Those of params.yaml for the leading dataset, with the latest sweep's `report`."""
+    """These are the leading dataset's settings, with the latest sweep's `report` section."""
     compared: list[str]
     notices: list[str] = field(default_factory=list)
 

@@ -52,7 +52,7 @@ def forget_runs(
 
 
 def _unfinished(gathered: Gathered, chosen: Gathered) -> dict[str, str]:
-    """By key, the names of the chosen runs that were planned and have no record."""
+    """Returns the names, by key, of the chosen runs that were planned and have no record."""
     finished, missing = {run.spec.key for run in gathered.records}, set(chosen.missing)
     return {
         key: name

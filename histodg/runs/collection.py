@@ -30,7 +30,7 @@ class Batch:
 
     time: float
     cells: list[dict[str, str]]
-    """For each dataset and method, the key of each run by its name."""
+    """Each dataset and method has a mapping from its runs' names to their keys."""
     varied: list[str] = field(default_factory=list)
     """The settings of which it was given several values."""
     changes: Callable[[], dict[str, object]] = dict
@@ -57,13 +57,13 @@ class Gathered:
     not_applicable: list[str] = field(default_factory=list)
     """Methods that were asked for, and cannot work with a frozen backbone."""
     reasons: dict[str, dict[str, str]] = field(default_factory=dict)
-    """By dataset and method, why it is not applicable there, in words that follow its name."""
+    """This says why a method is not applicable to a dataset, in words that follow its name."""
     screened_out: dict[str, list[str]] = field(default_factory=dict)
-    """By dataset, the methods that screening dropped. Their further runs are not `missing`."""
+    """Screening dropped these methods of each dataset. Their further runs are not `missing`."""
     batches: list[Batch] = field(default_factory=list)
     """The latest first. Empty if the order of the runs is not known."""
     mixed: dict[str, str] = field(default_factory=dict)
-    """By dataset, how its runs differ if they were mixed on request. It then gets no verdict."""
+    """This says how a dataset's runs differ, if they were mixed. It then gets no verdict."""
 
 
 def read_metrics_folder(metrics: Path) -> Gathered:

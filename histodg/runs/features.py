@@ -91,7 +91,7 @@ class BagShard(Stored):
 class BagIndex(Stored):
     format: int = 1
     shards: list[BagShard]
-    """In the order of the domain's slides in the dataset's index."""
+    """The shards are in the order of the domain's slides in the dataset's index."""
 
 
 class EmbeddingStats(Stored):
@@ -131,7 +131,7 @@ def store_of(workspace: Workspace) -> Path:
 
 
 def feature_folders(workspace: Workspace) -> list[Path]:
-    """For what was embedded here, and for what DVC checked out or pulled."""
+    """Returns the folders of features that were embedded here, and of those that DVC fetched."""
     folders = store_of(workspace), workspace.features, Workspace.at(workspace.main).features
     return list(dict.fromkeys(folders))
 

@@ -28,9 +28,9 @@ class Components(BaseModel):
     """
 
     versions: dict[str, str] = {}
-    """By component, the version of its code or the digest of its weights."""
+    """This gives the version of each component's code, or the digest of its weights."""
     owners: dict[str, str] = {}
-    """By hyper-parameter, the component that gives it a default or a range of its own."""
+    """This names the component that gives a hyper-parameter its own default or range."""
 
 
 Part = Literal["all", "in", "out"]
@@ -60,7 +60,7 @@ class Protocol(BaseModel):
     rotate: bool
     frozen: bool = False
     views: int = 0
-    """With a frozen backbone, the augmented views of each patch for a method that augments."""
+    """A frozen backbone embeds this many augmented views of each patch, if a method augments."""
     precision: str = "auto"
     """`train.precision`. The record's environment tells what `auto` came to."""
     input_size: int | None = None
@@ -232,7 +232,7 @@ class Scores(BaseModel):
     confusion: list[list[int]] | None = Field(default=None, exclude_if=lambda rows: rows is None)
     """A row for each true class and a column for each answer. Only held-out domains have it."""
     counts: list[int] | None = Field(default=None, exclude_if=unset)
-    """In place of `confusion`, for a target without classes: the samples in each stratum."""
+    """A target without classes counts the samples in each stratum, in place of `confusion`."""
     chance: dict[Metric, float | None] = Field(default={}, exclude_if=unset)
     """Beside `counts`: the scores of a constant answer."""
     patients: int | None = Field(default=None, exclude_if=unset)
@@ -320,7 +320,7 @@ class RunRecord(Stored):
     components: Components | None = None
     """None before format 3."""
     settings: dict[str, Any] | None = None
-    """By dotted name, the resolved settings that bear on this run. None before format 3."""
+    """These resolved settings bear on the run, by dotted name. They are None before format 3."""
     measures: list[Metric] = ["accuracy", "f1"]
     """The measures that were taken at each validation, and so can select a checkpoint."""
     status: Literal["finished", "diverged"]

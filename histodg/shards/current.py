@@ -50,7 +50,7 @@ def current_index(workspace: Workspace, name: str) -> Index:
 
 
 def require_current(workspace: Workspace, name: str) -> None:
-    """For commands that build nothing."""
+    """Refuses shards that are out of date, for a command that builds nothing."""
     if reason := why_stale(workspace, name):
         raise UserError(
             f"The shards of {name} are not up to date: {reason}. Run `histodg inspect {name}` or a "

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 FORMAT = 1
-"""Of the shards and the index. data/dvc.yaml repeats it, so that raising it rebuilds them."""
+"""This numbers the format of shards and index. data/dvc.yaml repeats it, to rebuild them."""
 
 DESCRIPTION_FILE = "dataset.json"
 PATCHES_FILE = "patches.parquet"
@@ -61,7 +61,7 @@ class Description(Stored):
     derived_from: str | None = None
     """The fingerprint of the shards that these were made from."""
     passed_through: dict[str, int] = {}
-    """By domain, the patches that could not be normalized and are unchanged."""
+    """This counts each domain's patches that could not be normalized and are unchanged."""
     shards: list[Shard]
     patches_md5: str
     targets: str = Field(default="", exclude_if=unset)

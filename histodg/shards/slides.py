@@ -27,7 +27,7 @@ class SlideFile:
     sha256: str
     """Its `slide_digest`."""
     mpp: float
-    """Of its finest level, as the slide or the user stated it."""
+    """This is the scale of its finest level, as the slide or the user stated it."""
 
 
 def slide_files(workspace: Workspace, index: Index) -> list[SlideFile]:

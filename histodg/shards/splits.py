@@ -16,7 +16,7 @@ GROUP_ORDERS_TRIED = 500
 @dataclass(frozen=True)
 class Split:
     aside: NDArray[np.bool_]
-    """For each patch, whether it is in the validation part."""
+    """This marks the patches of the validation part."""
     warning: str | None
 
 

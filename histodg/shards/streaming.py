@@ -73,7 +73,7 @@ class Hold:
 class Cache:
     folder: Path
     capacity: int
-    """In bytes."""
+    """The capacity is in bytes."""
 
     def hold(self, name: str, size: int) -> Hold | None:
         """Keep an entry, or room for it, until it is released. None if there is no room."""
@@ -144,7 +144,7 @@ class Cache:
 
 
 CHUNK_BYTES = 16 << 20
-"""Of one request, and so the most that a dropped connection loses."""
+"""One request fetches this much, so a dropped connection loses no more."""
 PARALLEL_DOWNLOADS = 4
 KEPT_ALONE_BYTES = 1 << 20
 """A sample of this size, such as a bag, stays in the cache when it was fetched alone."""
@@ -172,7 +172,7 @@ class StreamingReader(Reader):
         self._title = f"{index.description.info.name}/{index.description.variant}"
         self._spools: list[str] = []
         self._spooled = np.full((len(self.places), 2), -1)
-        """For each row, its spool and its offset there."""
+        """This gives each row's spool, and its offset there."""
         self._holds: list[Hold] = []
         self._schedules: list[Schedule] = []
         remote.connect()  # here, so that several threads never import its libraries at once
@@ -207,7 +207,7 @@ class StreamingReader(Reader):
         return None
 
     def _entries(self, row: int) -> list[tuple[str, int]]:
-        """Those of the cache that may hold this row, and where. A large sample's own is last."""
+        """Lists the cache entries that may hold a row, and where. A large sample's own is last."""
         number, offset, size, _ = self.places[row].tolist()
         spool, position = self._spooled[row].tolist()
         md5 = self.shards[number].md5
@@ -269,7 +269,7 @@ class StreamingReader(Reader):
     def _hold_soonest(
         self, wanted: list[int], downloads: dict[int, _Download], pool: ThreadPoolExecutor
     ) -> None:
-        """As many as fit, in the order of need. A later need gives way to an earlier one."""
+        """Fetches as many as fit, in the order of need. A later need gives way to a sooner."""
         for number in downloads.keys() - wanted:
             downloads.pop(number).end()
         for position, number in enumerate(wanted):

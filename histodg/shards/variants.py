@@ -34,7 +34,7 @@ from histodg.stain import Normalizer
 from histodg.workspace import Workspace
 
 FEWEST_SMALL_SLIDES = 8
-"""Of a class in a domain. A tenth of a few dozen slides would leave nothing to validate on."""
+"""A small dataset keeps this many slides of each class and domain, or none could validate."""
 NO_VARIANT = "stores no pixels, so it has no normalized shards."
 
 

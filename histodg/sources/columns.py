@@ -174,7 +174,7 @@ class Header:
     of_slides: bool
     given: dict[str, Template]
     matches: dict[str, list[int]]
-    """For the other roles, the places of the columns whose names fit."""
+    """These are the places of the columns whose names fit each of the other roles."""
     absent: list[str]
     """Columns that `--column` names, and that are not here."""
     missing: list[str]
@@ -183,7 +183,7 @@ class Header:
     """Columns whose names fit a role less well, though they could be the ones that are meant."""
     labelled: bool = True
     default_domain: str = ""
-    """For the rows of an unlabelled table that name none."""
+    """The rows of an unlabelled table get this domain if they name none."""
 
     @property
     def complete(self) -> bool:

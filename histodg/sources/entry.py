@@ -19,7 +19,7 @@ class Entry:
     """One labelled piece of raw data, and where it lies. A dataset's listing has a line each."""
 
     path: str
-    """With forward slashes. Relative to the source's folder, or absolute."""
+    """The path has forward slashes, and is absolute or starts at the source's folder."""
     domain: str
     label: str = ""
     """Empty for a slide, whose labels are in its annotation file."""

@@ -14,7 +14,7 @@ from histodg.dataset import Tiling as Tiling
 from histodg.sources.entry import Entry
 
 Counts = dict[str, dict[str, int]]
-"""By domain, then by class."""
+"""Samples are counted by domain, and then by class."""
 
 
 class Allowed(BaseModel, frozen=True):
@@ -34,7 +34,7 @@ class Source(Stored):
     """`slides` are annotated, and cut into patches. `labelled_slides` have one label each."""
     info: DatasetInfo
     digest: str
-    """Of the files' contents and labels, in any order. Of names, only whole slides' count."""
+    """This covers the files' contents and labels in any order, and the names of whole slides."""
     counts: Counts
     """Samples; for slides that are cut later, the slides on which a class is annotated."""
     groups: dict[str, int]
@@ -46,7 +46,7 @@ class Source(Stored):
     """The files and rows that were left out, and why. Their names may identify patients, so the
     fingerprint in git has none: `.histodg/sources/NAME/left-out.csv` lists them."""
     left_out: int = Field(default=0, exclude_if=unset)
-    """In the fingerprint in git, how many files and rows were left out."""
+    """The fingerprint in git only counts the files and rows that were left out."""
     corrections: list[str] = Field(default=[], exclude_if=unset)
     """Sorted names for what release 0.1.0 misread in these files, so that its shards are stale."""
 

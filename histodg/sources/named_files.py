@@ -66,7 +66,7 @@ class NamedFiles:
         self.by_slide: dict[str, list[str]] = defaultdict(list)
         self.folders: dict[str, list[str]] = defaultdict(list)
         self.claims: dict[str, str] = {}
-        """For each file that was found, the first path with folders that led to it."""
+        """This maps each file that was found to the first path with folders that led to it."""
         self.feature_folders: set[str] = set()
         """The names of the folders that have feature files somewhere below them."""
         self.namesakes = Namesakes(folder)

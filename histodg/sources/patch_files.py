@@ -158,7 +158,7 @@ def _size_and_scale(request: ReadRequest, shapes: Shapes) -> tuple[int, float | 
 
 
 def _common_scale(request: ReadRequest, microns: float, coarsest: float) -> tuple[int, float]:
-    """By default, the widest field that every patch covers, at the coarsest scale."""
+    """Chooses a size and scale: by default the widest field of every patch, at the coarsest."""
     mpp = request.mpp or (microns / request.size if request.size else coarsest)
     largest = int(microns / mpp + 1e-6)
     size = request.size or largest

@@ -51,7 +51,7 @@ class ReadRequest:
     group_pattern: str | None = None
     allowed: Allowed = field(default_factory=Allowed)
     columns: dict[str, str] = field(default_factory=dict)
-    """For each role that the user named, its column or template."""
+    """This gives the column or template of each role that the user named."""
     files: tuple[Path, ...] = ()
     join: Path | None = None
     sheet: str | None = None

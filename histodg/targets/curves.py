@@ -40,7 +40,7 @@ class Chart:
     x_range: Range | None = (0, 1)
     y_range: Range | None = (0, 1)
     at_risk: dict[float, list[int]] = field(default_factory=dict)
-    """By time, how many samples of each series are still followed."""
+    """This counts, at each time, the samples of each series that are still followed."""
 
 
 def diagonal(low: float = 0, high: float = 1) -> Series:

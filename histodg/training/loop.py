@@ -36,9 +36,9 @@ from histodg.training.rows import Encoder, RunRows
 class History:
     checkpoints: list[Checkpoint] = field(default_factory=list)
     weights: dict[int, Weights] = field(default_factory=dict)
-    """By step, of the checkpoints that are best by some metric."""
+    """These are the weights, by step, of the checkpoints that are best by some measure."""
     predictions: dict[int, dict[str, Tensor]] = field(default_factory=dict)
-    """By step and held-out domain."""
+    """The predictions are kept by step, and then by held-out domain."""
     timings: Timings = field(default_factory=Timings)
 
     @property
@@ -243,7 +243,7 @@ class Trainer:
         return checkpoint
 
     def _score_held_out(self, checkpoint: Checkpoint) -> None:
-        """With the learner's present weights, which must be those of this checkpoint."""
+        """Scores with the learner's present weights, which must be those of this checkpoint."""
         if checkpoint.held_out or not self.spec.held_out:
             return
         try:

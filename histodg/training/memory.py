@@ -14,7 +14,7 @@ def embedding_advice(train: TrainSettings) -> str:
 
 
 def training_advice(train: TrainSettings, *, on_bags: bool) -> str:
-    """For a run's steps and its scoring, without what is set already or has no bearing on it."""
+    """Advises how a run could use less memory, leaving out what is set or has no bearing."""
     if on_bags or train.frozen:
         smaller = ["a lower train.bag_size"] if on_bags else []
         return _one_of([*_for_the_machine(train), *smaller, "a lower hparams.batch_size"])

@@ -94,7 +94,7 @@ class SitesInTurns:
         self._ends = shares.cumsum() / shares.sum()
         self._start = np.random.default_rng(seed).random()
         self._turns: list[tuple[int, int]] = []
-        """For each step so far, its site and how many turns that site had before."""
+        """Each step so far has its site here, and the number of turns that site had before."""
         self._taken = [0] * len(sites)
 
     def batches(self, steps: range) -> Rows:

@@ -11,13 +11,13 @@ Unit = Literal["sample", "group", "patient"]
 
 
 class ReadingOptions(TypedDict, total=False):
-    """Those of `histodg add` that the model does not decide. None is the same as leaving it out."""
+    """These are the options of `add` that the model does not decide. None leaves one out."""
 
     mpp: float | None
-    """As in `predict`: the input's own µm/px, where it does not tell."""
+    """This is the input's own µm/px, where it states none."""
     patch_mpp: float | None
     resize: bool
-    """As in `predict`: take each patch of unknown scale to show as much tissue as in training."""
+    """This takes each patch of unknown scale to show as much tissue as a training patch."""
     group_pattern: str | None
     column: Assignments | None
     files: str | Path | Sequence[str | Path] | None

@@ -15,7 +15,7 @@ SLIDE_SUFFIXES = (
     *(".czi", ".vsi", ".isyntax", ".qptiff", ".sdpc"),
 )
 TIFF_SUFFIXES = (".tif", ".tiff")
-"""Of patches and of slides alike."""
+"""Both patches and slides may have these suffixes."""
 
 _ENDINGS = "|".join(map(re.escape, (*FEATURE_SUFFIXES, *SLIDE_SUFFIXES, *TIFF_SUFFIXES, ".ome")))
 _ENDING = re.compile(f"(?<=[^/])({_ENDINGS})+$", re.IGNORECASE)

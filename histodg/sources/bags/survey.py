@@ -82,7 +82,7 @@ def find_labelled_slides(
 
 
 def labelled_slides(listing: Listing, domain: str) -> Iterator[LabelledSlide]:
-    """For the packer, which reads each bag only when its turn comes."""
+    """Yields a domain's slides for the packer, which reads each bag only when its turn comes."""
     for e in listing.entries(domain):
         read = partial(_checked_bag, listing, e) if listing.source.kind == "bags" else None
         yield LabelledSlide(
@@ -138,7 +138,7 @@ def _look(root: Path, path: str) -> _BagSummary | str:
 
 
 def _describe(bag: Bag) -> _BagSummary:
-    """By what is stored of it, so that the same bag in another format is the same sample."""
+    """Describes a bag as it is stored, so that it is the same sample in any format."""
     features = hashlib.sha256(bag.features.data).hexdigest()
     about = [features, bag.features.shape, bag.tile, bag.unit, bag.slide_size]
     places = b"" if bag.coords is None else bag.coords.tobytes()

@@ -39,7 +39,7 @@ def reader_of(path: Path) -> Any:
 
 
 def images_of(root: Path, entries: Sequence[Entry]) -> Iterator[bytes]:
-    """Those of one bundle's entries, which are in its order. An absent image is empty."""
+    """Yields the images of one bundle's entries, which are in its order. An absent one is empty."""
     path, rows = root / entries[0].path, [entry.row for entry in entries]
     found = reader_of(path).images(path, entries[0].column, rows)
     for _ in rows:

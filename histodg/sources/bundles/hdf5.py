@@ -165,7 +165,7 @@ def _table(path: Path) -> list[tuple[str, list[str]]]:
 
 
 def images(path: Path, column: str, wanted: Sequence[int]) -> Iterator[tuple[int, bytes]]:
-    """As PPM, which is the pixels behind a header."""
+    """Yields the wanted images as PPM, which is the pixels behind a header."""
     with _arrays(path) as arrays:
         array = arrays[column]
         _require_small(path, array)

@@ -58,7 +58,7 @@ def _has_only_paths(metadata: Any, name: str) -> bool:
 
 
 def rows(path: Path) -> Rows:
-    """In an image's cell is its file name, or else its row. No image is read."""
+    """Reads the table without its images. An image's cell holds its file name, or else its row."""
     with _opened(path) as file:
         schema = file.schema_arrow
         images = [field for field in schema if _is_image(field.type)]

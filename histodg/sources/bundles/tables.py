@@ -68,7 +68,7 @@ def read_bundles(
 
 
 def _columns(header: Header) -> str:
-    """Those that were found by their names."""
+    """Describes the columns that were found by their names."""
     pairs = (f"the {role} in {header.cells[at[0]]!r}" for role, at in header.matches.items())
     return ", ".join(pairs) or "no other role"
 

@@ -80,7 +80,7 @@ def find_table(copy: Path, patterns: list[str], what: str) -> Path:
 
 
 ATTEMPTS = 4
-"""In a row that get no further."""
+"""A download is given up after this many attempts in a row that get no further."""
 PAUSE_SECONDS = 2.0
 LONGEST_PAUSE_SECONDS = 600
 TIMEOUT_SECONDS = 60

@@ -19,7 +19,7 @@ ADVICE = "Try a smaller --tile, --min-annotated or --min-tissue."
 
 
 class Tally(BaseModel):
-    """Of one annotation name on one slide."""
+    """This counts what one annotation name gave on one slide."""
 
     outlines: int = 0
     """None in a mask."""

@@ -239,7 +239,7 @@ def inspect_slides(
 
 
 def _recounted(cutter: SlideCutter, entry: Entry, tiles: list[Tile]) -> CutSlide:
-    """For shards that were pulled, or whose cuts were deleted."""
+    """Describes a slide again, for shards that were pulled or whose cuts were deleted."""
     labels = cutter.labels(entry, describe_slide(cutter.listing.root / entry.path))
     thumbnail = cutter.thumbnail(entry)
     account = account_of(labels, cutter.tiling, tiles)

@@ -29,7 +29,7 @@ from histodg.sources.slides.regions import (
 from histodg.sources.slides.slide import Slide
 
 UNANNOTATED = ""
-"""In place of an annotation's name, for a tile that has its class from --outside."""
+"""This stands for the annotation's name where a tile has its class from --outside."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Drawing:
 
     annotations: Annotations
     outlines: list[Outline]
-    """Those with an area, counted from the whole slide's corner."""
+    """These outlines have an area, and count from the whole slide's corner."""
     bounds: Box
     side: int
 
@@ -48,7 +48,7 @@ class Drawing:
 
     @property
     def areas(self) -> dict[str, float]:
-        """By name, in pixels of the slide. Where outlines overlap, each counts."""
+        """Returns each name's area in pixels of the slide. Where outlines overlap, each counts."""
         areas = dict.fromkeys(self.counts, 0.0)
         for outline in self.outlines:
             areas[outline.name] += outline.area.area
@@ -61,7 +61,7 @@ class Drawing:
         }
 
     def sources(self, tiles: Sequence[Tile], tiling: Tiling) -> list[str]:
-        """For each tile, the name of its class's outline that is nearest to its centre."""
+        """Names, for each tile, the outline of its class that is nearest to its centre."""
         found = [UNANNOTATED] * len(tiles)
         for label in {label for label, _, _ in tiles}:
             own = [outline for outline in self.outlines if tiling.classes[outline.name] == label]
@@ -80,7 +80,7 @@ class Drawing:
         return found
 
     def borders(self, tiling: Tiling) -> dict[str, list[Points]]:
-        """By class, and under UNMAPPED the outlines that give no tiles."""
+        """Returns each class's outlines, and under UNMAPPED those that give no tiles."""
         unused = [o.area for o in self.outlines if tiling.classes[o.name] in (EXCLUDE, UNMAPPED)]
         regions = {UNMAPPED: unused, **class_regions(self.annotations, tiling, self.bounds)}
         # The class of unannotated tissue shares the others' borders, and must not paint over them.

@@ -50,7 +50,7 @@ def size_of(path: Path) -> tuple[int, int]:
 
 
 def _tiff_blocks(path: Path) -> Iterator[Block]:
-    """Of the finest level, since a pyramid's others may have averaged the values."""
+    """Yields the finest level's blocks, since a pyramid's others may have averaged the values."""
     with open_tiff(path) as tiff:
         page = tiff.pages.first
         if page.compression in (COMPRESSION.JPEG, COMPRESSION.OJPEG):
@@ -112,7 +112,7 @@ def keys_of(block: NDArray[np.generic]) -> NDArray[np.int64]:
 
 
 def value_name(key: int) -> str:
-    """By the colour alone, so that it has one name in every mask. PANDA's numbers are in red."""
+    """Names a value by its colour alone, so all masks agree. PANDA's numbers are in red."""
     if not _COLOUR <= key < _TRANSPARENT:
         return "transparent" if key == _TRANSPARENT else str(key)
     red, green, blue = (rgb := key - _COLOUR).to_bytes(3)
@@ -141,7 +141,7 @@ def grey_levels(colours: dict[int, int]) -> dict[int, str]:
 
 
 SKETCH_SIDE = 1024
-"""Of the small copy from which a thumbnail's borders are traced."""
+"""A thumbnail's borders are traced from a copy of the mask with this side."""
 MOST_VALUES = 256
 MOST_SHARES = 100_000_000
 """Values times tiles, at four bytes each."""
@@ -188,7 +188,7 @@ class Mask:
 
     @property
     def areas(self) -> dict[str, float]:
-        """By value, in pixels of the slide."""
+        """Returns each value's area in pixels of the slide."""
         pixel = self._scale[0] * self._scale[1]
         return {self._names[key]: count * pixel for key, count in sorted(self._pixels.items())}
 

@@ -14,7 +14,7 @@ from histodg.sources.names import class_name, class_names, squashed
 from histodg.sources.slides.annotations import UNNAMED, Annotations, Outline
 
 UNMAPPED = ""
-"""Of no class, though not unannotated either."""
+"""This marks a region that is annotated, but has no class."""
 NO_CLASS = (EXCLUDE, IGNORE, UNMAPPED)
 BACKGROUND = ("0", "transparent")
 """The values of a mask where nothing was drawn."""

@@ -27,7 +27,7 @@ class Series:
 
 
 def is_dicom(path: Path) -> bool:
-    """By content, since such files often have no suffix."""
+    """Tells a DICOM file by its content, since such files often have no suffix."""
     try:
         if not path.is_file():
             return False

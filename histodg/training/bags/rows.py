@@ -90,7 +90,7 @@ class BagCache:
 
 
 SAMPLED_ROWS, FEWEST_SAMPLED_BAGS = 4096, 64
-"""Of each domain, for the features' means and deviations."""
+"""The features' means and deviations come from this many rows and bags of each domain."""
 
 
 class BagRows(RunRows):

@@ -86,7 +86,7 @@ def _partners(strokes: Sequence[Stroke]) -> dict[int, int]:
 
 
 def _chains(partners: dict[int, int]) -> Iterator[list[int]]:
-    """For each run of strokes that meet, the end at which each stroke is entered."""
+    """Yields each run of strokes that meet, as the ends at which its strokes are entered."""
     free = [end ^ 1 for end in sorted(partners) if end ^ 1 not in partners]
     done: set[int] = set()
     for start in (*free, *sorted(partners)):
