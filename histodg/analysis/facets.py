@@ -37,7 +37,7 @@ class Facet:
 
     meaning: str
     value: Callable[[RunRecord], Value | None]
-    """None where it has no bearing on the run."""
+    """This is None where it has no bearing on the run."""
     scope: Callable[[RunRecord], Hashable] = _everywhere
     """Only runs with the same scope must agree."""
     is_digest: bool = False

@@ -37,7 +37,7 @@ class Calibration(BaseModel):
     sensitivity: float | None
     """The target that the threshold was set for."""
     patients: int | None
-    """None if the cases' patients were unknown."""
+    """This is None if the cases' patients were unknown."""
     domains: list[str]
     positive_patients: int | None = None
     """How many patients a target sensitivity rests on."""

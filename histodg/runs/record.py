@@ -258,7 +258,7 @@ class Checkpoint(BaseModel):
     in_domain: dict[str, Scores] = Field(default={}, exclude_if=lambda scores: not scores)
     """Where other domains validate: the training domains' parts set aside, beside `held_out`."""
     leave_fold_out: list[Scores] = Field(default=[], exclude_if=lambda scores: not scores)
-    """With one training domain: its validation scores with each fifth of the patients left out.
+    """These are a lone training domain's validation scores without each fifth of its patients.
 
     They let the domain gap be measured without the luck of selection.
     """
@@ -318,7 +318,7 @@ class RunRecord(Stored):
     format: int = 3
     spec: RunSpec
     components: Components | None = None
-    """None before format 3."""
+    """This is None before format 3."""
     settings: dict[str, Any] | None = None
     """These resolved settings bear on the run, by dotted name. They are None before format 3."""
     measures: list[Metric] = ["accuracy", "f1"]
