@@ -10,10 +10,14 @@ if TYPE_CHECKING:
     from histodg.deploy.export.command import Export as Export
     from histodg.deploy.local.calibration import Calibrated as Calibrated
     from histodg.deploy.local.commands import Evaluation as Evaluation
+    from histodg.deploy.local.options import CalibrateOptions as CalibrateOptions
+    from histodg.deploy.local.options import EvaluateOptions as EvaluateOptions
     from histodg.deploy.local.options import ReadingOptions as ReadingOptions
     from histodg.deploy.model import Model as Model
     from histodg.deploy.model import load_model as load_model
     from histodg.deploy.prediction.command import Prediction as Prediction
+    from histodg.deploy.prediction.options import ExportOptions as ExportOptions
+    from histodg.deploy.prediction.options import PredictOptions as PredictOptions
     from histodg.deploy.prediction.slides import SlidePrediction as SlidePrediction
     from histodg.diagnosis.survey import Diagnosis as Diagnosis
     from histodg.doctor.examination import Examination as Examination
@@ -28,6 +32,7 @@ if TYPE_CHECKING:
     from histodg.sweep.options import Slurm as Slurm
     from histodg.sweep.options import SweepOptions as SweepOptions
     from histodg.sweep.reporting import ReportOptions as ReportOptions
+    from histodg.sweep.reporting import RunFilters as RunFilters
     from histodg.sweep.status import Status as Status
     from histodg.workspace.upgrade import Upgrade as Upgrade
 
@@ -41,7 +46,12 @@ _HOMES = {
     "AddOptions": "sources.options",
     "SweepOptions": "sweep.options",
     "ReportOptions": "sweep.reporting",
+    "RunFilters": "sweep.reporting",
+    "PredictOptions": "deploy.prediction.options",
+    "ExportOptions": "deploy.prediction.options",
     "ReadingOptions": "deploy.local.options",
+    "EvaluateOptions": "deploy.local.options",
+    "CalibrateOptions": "deploy.local.options",
     "Source": "sources.fingerprint",
     "Diagnosis": "diagnosis.survey",
     "Status": "sweep.status",

@@ -19,15 +19,16 @@ if TYPE_CHECKING:
     from histodg.deploy.export.command import Export, ExportFormat
     from histodg.deploy.local.calibration import Calibrated
     from histodg.deploy.local.commands import Evaluation
-    from histodg.deploy.local.options import ReadingOptions, Unit
+    from histodg.deploy.local.options import CalibrateOptions, EvaluateOptions
     from histodg.deploy.prediction.command import Prediction
+    from histodg.deploy.prediction.options import ExportOptions, PredictOptions
     from histodg.diagnosis.survey import Diagnosis
     from histodg.doctor.examination import Examination
     from histodg.render.report import Report
     from histodg.sources.fingerprint import Source
-    from histodg.sources.options import AddOptions, Assignments
+    from histodg.sources.options import AddOptions
     from histodg.sweep.options import Slurm, SweepOptions
-    from histodg.sweep.reporting import ReportOptions
+    from histodg.sweep.reporting import ReportOptions, RunFilters
     from histodg.sweep.status import Status
     from histodg.workspace.upgrade import Upgrade
 
@@ -176,10 +177,8 @@ class Study:
         self,
         *,
         latest: bool = False,
-        datasets: str | Sequence[str] | None = None,
-        algorithms: str | Sequence[str] | None = None,
-        where: str | Sequence[str] | None = None,
         undo: bool = False,
+        **filters: Unpack[RunFilters],
     ) -> str:
         """Hide from reports the runs that match every filter, and say which they are.
 
@@ -188,7 +187,6 @@ class Study:
         """
         from histodg.reporting.forget import forget_runs
 
-        filters = {"datasets": datasets, "algorithms": algorithms, "where": where}
         return forget_runs(self._upgraded(), latest=latest, undo=undo, **filters)
 
     def fit(
@@ -216,39 +214,16 @@ class Study:
         source: str | Path | DataFrame,
         *,
         out: str | Path | None = None,
-        mpp: float | None = None,
-        patch_mpp: float | None = None,
-        resize: bool = False,
-        min_tissue: float | None = None,
-        bits: int | Assignments | None = None,
-        column: Assignments | None = None,
-        files: str | Path | Sequence[str | Path] | None = None,
-        sheet: str | None = None,
-        slides: str | Path | None = None,
         force: bool = False,
+        **options: Unpack[PredictOptions],
     ) -> Prediction:
         """Score patches, slides or feature files, read as `add` reads them but without labels.
 
-        The options are those of `histodg predict`. Only `out` writes files.
+        Only `out` writes files.
         """
         from histodg.deploy.prediction.command import predict
 
-        return predict(
-            self.workspace,
-            model,
-            source,
-            out=out,
-            mpp=mpp,
-            patch_mpp=patch_mpp,
-            resize=resize,
-            min_tissue=min_tissue,
-            bits=bits,
-            column=column,
-            files=files,
-            sheet=sheet,
-            slides=slides,
-            force=force,
-        )
+        return predict(self.workspace, model, source, out=out, force=force, **options)
 
     def evaluate(
         self,
@@ -256,37 +231,27 @@ class Study:
         source: str | Path | DataFrame,
         *,
         out: str | Path | None = None,
-        by: Unit = "sample",
-        subgroup: str | Sequence[str] | None = None,
         force: bool = False,
-        **options: Unpack[ReadingOptions],
+        **options: Unpack[EvaluateOptions],
     ) -> Evaluation:
-        """Score a model on labelled cases, as `add` reads them. `out` is a folder for its files.
-
-        `by="patient"` scores each patient once, and `subgroup` names columns to score apart.
-        """
+        """Score a model on labelled cases, as `add` reads them. `out` is a folder for its files."""
         from histodg.deploy.local.commands import evaluate
 
-        return evaluate(
-            self.workspace, model, source, out=out, by=by, subgroup=subgroup, force=force, **options
-        )
+        return evaluate(self.workspace, model, source, out=out, force=force, **options)
 
     def calibrate(
         self,
         model: Model | str | Path,
         source: str | Path | DataFrame,
         *,
-        sensitivity: float | None = None,
         out: str | Path | None = None,
         force: bool = False,
-        **options: Unpack[ReadingOptions],
+        **options: Unpack[CalibrateOptions],
     ) -> Calibrated:
         """Fit a temperature and a threshold on labelled local cases, as a new model."""
         from histodg.deploy.local.commands import calibrate
 
-        return calibrate(
-            self.workspace, model, source, out=out, sensitivity=sensitivity, force=force, **options
-        )
+        return calibrate(self.workspace, model, source, out=out, force=force, **options)
 
     def export(
         self,
@@ -294,8 +259,8 @@ class Study:
         *,
         to: ExportFormat,
         out: str | Path,
-        patch_mpp: float | None = None,
         force: bool = False,
+        **options: Unpack[ExportOptions],
     ) -> Export:
         """Write a model as an ONNX file, or as a folder for WSInfer and QuPath.
 
@@ -305,7 +270,7 @@ class Study:
         """
         from histodg.deploy.export.command import export
 
-        return export(self.workspace, model, to=to, out=out, patch_mpp=patch_mpp, force=force)
+        return export(self.workspace, model, to=to, out=out, force=force, **options)
 
     def shards(
         self,

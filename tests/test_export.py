@@ -75,7 +75,7 @@ def changed(model, weights=None, **card):
 
 
 def calibrated_ensemble(model):
-    other = {f"member-1.{name}": 1.2 * t for name, t in model.classifier.weights().items()}
+    other = {f"member-1.{name}": 1.2 * t for name, t in model.networks.weights().items()}
     ensemble = {"ensemble": "draws", "others": model.card.members}
     return changed(model, model.tensors() | other, calibration=CALIBRATION, **ensemble)
 

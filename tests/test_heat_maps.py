@@ -65,7 +65,7 @@ def test_only_the_same_model_slide_and_settings_are_resumed(patch_model, slides,
     (tmp_path / "out" / "site_b_slide_00.png").unlink()
     assert run() and scored == ["site_b_slide_00"]
     other = load_model(tmp_path / "model")
-    next(other.classifier.parameters()).data += 0.01
+    next(other.networks.parameters()).data += 0.01
     assert run(other) and len(scored) == 2
     options = {}
     for change in ({"min_tissue": 0.4}, {"mpp": 0.51}, {"patch_mpp": 0.51}):

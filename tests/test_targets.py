@@ -22,7 +22,7 @@ def survival_cases(count=300, seed=0):
     risk = random.normal(size=count).round(1)
     lived, followed = random.exponential(20 * np.exp(-risk)), random.uniform(0, 60, count)
     truth = np.c_[np.minimum(lived, followed).round() + 1, lived < followed]
-    target = Survival().knowing(Survival().learn(truth))
+    target = Survival().with_statistics(Survival().learn(truth))
     return target, truth, target.predict(torch.tensor(risk, dtype=torch.float32)[:, None]).numpy()
 
 

@@ -37,7 +37,11 @@ def _outcome(random: np.random.Generator) -> tuple[str, float, bool] | None:
     later = panel_of(accuracies[:, : study.trials, :, : PATIENTS * study.patient_factor])
     (gain,) = later.differences(np.array([leader]), np.array([0]), methods - 1)
     advice = "more patients and trials" if study.patient_factor > 1 else "more trials"
-    return advice if study.odds >= EVEN_ODDS else "too small to settle", study.odds, gain.sign != 0
+    return (
+        advice if study.probability >= EVEN_ODDS else "too small to settle",
+        study.probability,
+        gain.sign != 0,
+    )
 
 
 def rates(studies: int, random: np.random.Generator) -> dict[str, float]:

@@ -38,9 +38,14 @@ PLAIN_RESULTS = (
     *(histodg.Source, histodg.Diagnosis, histodg.Status),
     *(histodg.Upgrade, histodg.Examination),
 )
+OPTIONS = (
+    *(AddOptions, SweepOptions, histodg.RunFilters, ReportOptions),
+    *(histodg.ExportOptions, histodg.PredictOptions, ReadingOptions),
+    *(histodg.EvaluateOptions, histodg.CalibrateOptions),
+)
 SECTIONS: dict[str, tuple[Component, ...]] = {
     "Studies": (histodg.Study, histodg.Slurm, histodg.UserError),
-    "Options": (AddOptions, SweepOptions, ReportOptions, ReadingOptions),
+    "Options": OPTIONS,
     "Results": (Report, Prediction, Evaluation, Calibrated, Export, *PLAIN_RESULTS),
     "Models": (
         *(histodg.load_model, Model, ModelCard, predict_folder, predict_slide, SlidePrediction),
@@ -91,6 +96,9 @@ def _described(component: Component) -> Iterator[str]:
         yield from (_signature(component), own_doc(component))
         return
     yield own_doc(component)
+    if component in OPTIONS:
+        yield from _options(component)
+        return
     yield "\n".join(
         _attribute(name, kind, meaning)
         for name, kind, meaning in attributes(component)
@@ -99,6 +107,18 @@ def _described(component: Component) -> Iterator[str]:
     public = [n for n in vars(component) if n in ("__init__", "__call__") or not n.startswith("_")]
     for name in SHOWN.get(component, public):
         yield from _member(f"{component.__name__}.{name}", vars(component)[name])
+
+
+def _options(declaration: type) -> Iterator[str]:
+    """Lists a type's options, but only names those that an earlier type has explained."""
+    own, earlier = attributes(declaration), list[str]()
+    for other in OPTIONS[: OPTIONS.index(declaration)]:
+        if shared := [option for option in own if option in attributes(other)]:
+            earlier.append(f"{', '.join(f'`{name}`' for name, *_ in shared)} of `{other.__name__}`")
+            own = [option for option in own if option not in shared]
+    yield "\n".join(_attribute(*option) for option in own)
+    if earlier:
+        yield f"It has {'; and '.join(earlier)}."
 
 
 def _attribute(name: str, kind: str, meaning: str) -> str:

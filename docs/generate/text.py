@@ -5,6 +5,7 @@ import inspect
 import textwrap
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
+from typing import is_typeddict
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -22,14 +23,26 @@ def own_doc(component: object) -> str:
 
 
 def attributes(kind: type) -> list[tuple[str, str, str]]:
-    """The name, the type and the docstring of each attribute that a class declares."""
+    """Returns the name, the type and the docstring of each attribute that a class declares.
+
+    A TypedDict's include those of its bases.
+    """
     (definition,) = ast.parse(textwrap.dedent(inspect.getsource(kind))).body
     assert isinstance(definition, ast.ClassDef)
-    return [
-        (ast.unparse(line.target), ast.unparse(line.annotation), _string_in(following))
+    bases = (vars(inspect.getmodule(kind)).get(ast.unparse(base)) for base in definition.bases)
+    inherited = [each for base in bases if base and is_typeddict(base) for each in attributes(base)]
+    return inherited + [
+        (ast.unparse(line.target), _type_in(line.annotation), _string_in(following))
         for line, following in pairwise([*definition.body, ast.Pass()])
         if isinstance(line, ast.AnnAssign)
     ]
+
+
+def _type_in(annotation: ast.expr) -> str:
+    match annotation:
+        case ast.Subscript(value=ast.Name(id="Annotated"), slice=ast.Tuple(elts=[kind, *_])):
+            return ast.unparse(kind)
+    return ast.unparse(annotation)
 
 
 def _string_in(line: ast.stmt) -> str:

@@ -7,10 +7,16 @@ flag's help, and the reference shows all of it.
 import ast
 import inspect
 import textwrap
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import pairwise
 from typing import Annotated, Any, get_args, get_origin, get_type_hints
+
+from histodg.errors import unknown
+
+Names = str | Sequence[str]
+"""An option of this type takes one name or several."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +58,13 @@ def declared_options(declaration: type) -> dict[str, DeclaredOption]:
         stated = next((note for note in notes if isinstance(note, Flag)), Flag())
         options[keyword] = DeclaredOption(kind, stated, docs.get(keyword, ""))
     return options
+
+
+def require_declared(options: Mapping[str, object], declaration: type) -> None:
+    """Refuses a keyword that the class does not declare."""
+    for keyword in options:
+        if keyword not in declared_options(declaration):
+            raise unknown("option", keyword, declared_options(declaration))
 
 
 def _docstrings(declaration: type) -> dict[str, str]:

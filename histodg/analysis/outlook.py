@@ -28,7 +28,7 @@ class LargerStudy:
     trials: int
     patient_factor: int
     """The study has this many times the present number of held-out patients."""
-    odds: float
+    probability: float
     """This is the probability that the study's interval excludes zero, on either side."""
 
 

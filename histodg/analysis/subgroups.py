@@ -7,7 +7,7 @@ import numpy as np
 from histodg.errors import UserError, unknown
 from histodg.sources.columns import column_key
 from histodg.sources.labels import MOST_GRADES, is_missing
-from histodg.sources.names import squashed, tidy
+from histodg.sources.names import match_key, tidy
 from histodg.targets.numbers import parse_number
 
 MOST_SUBGROUPS = 20
@@ -26,7 +26,7 @@ def subgroups_of(rows: Sequence[Mapping[str, str] | None], column: str) -> list[
         raise UserError(f"--subgroup: {unknown('column', column, names.values())}")
     cells = [tidy((row or {}).get(names[column_key(column)], "")) for row in rows]
     known = {cell for cell in cells if not is_missing(cell, "label")}
-    spellings = {squashed(cell): cell for cell in sorted(known)}
+    spellings = {match_key(cell): cell for cell in sorted(known)}
     named = _thirds(cells, known) if len(spellings) > MOST_GRADES else None
     if named is None:
         if len(spellings) > MOST_SUBGROUPS:
@@ -34,7 +34,7 @@ def subgroups_of(rows: Sequence[Mapping[str, str] | None], column: str) -> list[
                 f"--subgroup {column}: it has {len(spellings):,} different values, and at most "
                 f"{MOST_SUBGROUPS} make subgroups. Name a column of a few kinds, or of numbers."
             )
-        named = {cell: spellings[squashed(cell)] for cell in known}
+        named = {cell: spellings[match_key(cell)] for cell in known}
     return [named.get(cell, UNKNOWN) for cell in cells]
 
 

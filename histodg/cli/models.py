@@ -7,7 +7,8 @@ from typing import Annotated, Any, Literal
 from typer import Argument, Option
 
 from histodg.cli.options import with_options
-from histodg.sources.options import AddOptions
+from histodg.deploy.local.options import CalibrateOptions, EvaluateOptions
+from histodg.deploy.prediction.options import ExportOptions, PredictOptions
 from histodg.study import Study
 
 Force = Annotated[bool, Option("--force", help="Overwrite files that histodg did not write.")]
@@ -19,29 +20,6 @@ Labelled = Annotated[
         metavar="INPUT", help="Labelled cases, as `histodg add` takes them; one domain will do."
     ),
 ]
-Mpp = Annotated[
-    float | None, Option(metavar="UM", help="The µm/px of INPUT, if its files state none.")
-]
-PatchMpp = Annotated[
-    float | None,
-    Option(metavar="UM", help="The µm/px of the training patches, if the model lacks it."),
-]
-Resize = Annotated[
-    bool,
-    Option(
-        "--resize",
-        help="Take each patch of unknown scale to show as much tissue as a training patch.",
-    ),
-]
-
-TABLE_OPTIONS = ("column", "files", "sheet")
-"""The options of `add` that find the files of a table, with or without labels."""
-READING_OPTIONS = (
-    *("group_pattern", *TABLE_OPTIONS, "join", "join_sheet", "join_on", "skip_unmatched"),
-    *("bits", "skip_unreadable", "skip_conflicts"),
-    *("map", "outside", "min_tissue", "min_annotated", "max_per_slide", "slide_mpp", "origin"),
-)
-"""The options of `add` that a model does not decide."""
 
 
 class Ensemble(StrEnum):
@@ -115,7 +93,7 @@ def fit(
     print(f"{card.summary()}\nWrote {out}.\n{card.notice}")
 
 
-@with_options(AddOptions, (*TABLE_OPTIONS, "bits"))
+@with_options(PredictOptions)
 def predict(
     model: ModelFile,
     source: Annotated[
@@ -130,28 +108,8 @@ def predict(
         Path | None,
         Option(help="For patches a CSV file, for slides a folder. Default: predictions."),
     ] = None,
-    mpp: Mpp = None,
-    patch_mpp: PatchMpp = None,
-    resize: Resize = False,
-    min_tissue: Annotated[
-        float | None,
-        Option(
-            min=0,
-            max=1,
-            metavar="SHARE",
-            help="The share of a tile that must be tissue. Default: 0.5, or a slide-level "
-            "model's own. Giving it makes ordinary images count as slides.",
-        ),
-    ] = None,
-    slides: Annotated[
-        Path | None,
-        Option(
-            metavar="DIR",
-            help="The slides that feature files were made from, to place their maps for QuPath.",
-        ),
-    ] = None,
     force: Force = False,
-    **reading: Any,
+    **options: Any,
 ) -> None:
     """Score unlabelled patches, slides or feature files.
 
@@ -162,46 +120,23 @@ def predict(
     from histodg.deploy.prediction import command
     from histodg.workspace.template import workspace_if_any
 
+    workspace = workspace_if_any()
     print(
         command.predict(
-            workspace_if_any(),
-            model,
-            source,
-            out=out,
-            default_in=Path(),
-            mpp=mpp,
-            patch_mpp=patch_mpp,
-            min_tissue=min_tissue,
-            resize=resize,
-            slides=slides,
-            force=force,
-            **reading,
+            workspace, model, source, out=out, force=force, default_in=Path(), **options
         )
     )
 
 
-@with_options(AddOptions, READING_OPTIONS)
+@with_options(EvaluateOptions)
 def evaluate(
     model: ModelFile,
     source: Labelled,
     out: Annotated[Path, Option(metavar="DIR", help="For the scores and the page.")] = Path(
         "evaluation"
     ),
-    by: Annotated[
-        Literal["sample", "group", "patient"],
-        Option(help="Score each patch or slide, or each patient once."),
-    ] = "sample",
-    subgroup: Annotated[
-        list[str] | None,
-        Option(
-            metavar="COLUMN", help="Also score each value of this column of the table. Repeatable."
-        ),
-    ] = None,
-    mpp: Mpp = None,
-    patch_mpp: PatchMpp = None,
-    resize: Resize = False,
     force: Force = False,
-    **reading: Any,
+    **options: Any,
 ) -> None:
     """Score a model on labelled cases, as at a new site.
 
@@ -212,39 +147,16 @@ def evaluate(
     from histodg.deploy.local import commands
     from histodg.workspace.template import workspace_if_any
 
-    reading |= {"mpp": mpp, "patch_mpp": patch_mpp, "resize": resize}
-    print(
-        commands.evaluate(
-            workspace_if_any(),
-            model,
-            source,
-            out=out,
-            by=by,
-            subgroup=subgroup,
-            force=force,
-            **reading,
-        )
-    )
+    print(commands.evaluate(workspace_if_any(), model, source, out=out, force=force, **options))
 
 
-@with_options(AddOptions, READING_OPTIONS)
+@with_options(CalibrateOptions)
 def calibrate(
     model: ModelFile,
     source: Labelled,
     out: Annotated[Path, Option(metavar="FILE", help="The new model.")],
-    sensitivity: Annotated[
-        float | None,
-        Option(
-            metavar="SHARE",
-            help="The least sensitivity on new patients, with 95% confidence. 0.9 takes 29 "
-            "positive patients, and 0.95 takes 59. Default: the best balanced accuracy.",
-        ),
-    ] = None,
-    mpp: Mpp = None,
-    patch_mpp: PatchMpp = None,
-    resize: Resize = False,
     force: Replace = False,
-    **reading: Any,
+    **options: Any,
 ) -> None:
     """Adjust a model's confidence and threshold to a new site.
 
@@ -255,19 +167,17 @@ def calibrate(
     from histodg.deploy.local import commands
     from histodg.workspace.template import workspace_if_any
 
-    reading |= {"mpp": mpp, "patch_mpp": patch_mpp, "resize": resize}
-    done = commands.calibrate(
-        workspace_if_any(), model, source, out=out, sensitivity=sensitivity, force=force, **reading
-    )
+    done = commands.calibrate(workspace_if_any(), model, source, out=out, force=force, **options)
     print(f"{done}\nWrote {out}.")
 
 
+@with_options(ExportOptions)
 def export(
     model: Annotated[Path, Argument(help="From `histodg fit` or `histodg calibrate`.")],
     to: Annotated[Literal["onnx", "wsinfer"], Option(case_sensitive=False, help="The format.")],
     out: Annotated[Path, Option(help="For onnx a file, for wsinfer a folder.")],
-    patch_mpp: PatchMpp = None,
     force: Force = False,
+    **options: Any,
 ) -> None:
     """Write a model for ONNX, or for WSInfer and QuPath.
 
@@ -278,4 +188,4 @@ def export(
     from histodg.deploy.export.command import export
     from histodg.workspace.template import workspace_if_any
 
-    print(export(workspace_if_any(), model, to=to, out=out, patch_mpp=patch_mpp, force=force))
+    print(export(workspace_if_any(), model, to=to, out=out, force=force, **options))

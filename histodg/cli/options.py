@@ -13,21 +13,19 @@ from histodg._util.options import DeclaredOption, declared_options, flag
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 
-def with_options(
-    declaration: type, only: Iterable[str] | None = None
-) -> Callable[[Command], Command]:
-    """Puts the declared options, or `only` those, in the place of a command's `**keywords`.
+def with_options(*declarations: type, without: Iterable[str] = ()) -> Callable[[Command], Command]:
+    """Puts the declared options, but for those `without`, in the place of a command's `**keywords`.
 
     A flag that is not given arrives as None, or as False if it is a switch. An option that takes a
     sequence or a mapping arrives as the list of the texts that were typed. A parameter that the
     command spells out itself is left as it is.
     """
-    options = declared_options(declaration)
+    options = {k: option for each in declarations for k, option in declared_options(each).items()}
 
     def decorate(command: Command) -> Command:
         signature = inspect.signature(command)
         own = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
-        keywords = [name for name in only or options if name not in signature.parameters]
+        keywords = [name for name in options if name not in (*signature.parameters, *without)]
         added = [_parameter(keyword, options[keyword]) for keyword in keywords]
         command.__signature__ = signature.replace(parameters=[*own, *added])  # type: ignore[attr-defined]
         return command

@@ -93,7 +93,7 @@ class Member(BaseModel):
 
     @property
     def target(self) -> Target:
-        return self.spec.data.target.knowing(self.learnt)
+        return self.spec.data.target.with_statistics(self.learnt)
 
     @model_validator(mode="after")
     def _drop_folders_of_the_run(self) -> Self:

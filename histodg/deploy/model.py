@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
@@ -25,7 +25,7 @@ from histodg.algorithms import ALGORITHMS
 from histodg.deploy.card import CARD_KEY, FORMAT, is_model, read_card, require_scale
 from histodg.deploy.card import ModelCard as ModelCard
 from histodg.deploy.familiarity import Descriptions, Distances, Judgement, ShiftDetector, appearance
-from histodg.deploy.networks import Classifier
+from histodg.deploy.networks import Networks
 from histodg.embedding.embedder import BATCH_SIZE, nearest_precision
 from histodg.errors import UserError
 from histodg.migrations.models import upgrade_tensors
@@ -45,7 +45,8 @@ if TYPE_CHECKING:
     from histodg.deploy.export.command import Export, ExportFormat
     from histodg.deploy.local.calibration import Calibrated
     from histodg.deploy.local.commands import Evaluation
-    from histodg.deploy.local.options import ReadingOptions, Unit
+    from histodg.deploy.local.options import CalibrateOptions, EvaluateOptions
+    from histodg.deploy.prediction.options import ExportOptions
 
 REFERENCE_KEY = "stain_reference_png"
 DETECTOR_PREFIX = "training-data.shape."
@@ -94,7 +95,7 @@ class Model:
         """The backbone computes in it. It is the card's, unless the device lacks that."""
         weights = dict(weights)
         self.detector = ShiftDetector(_take(weights, DETECTOR_PREFIX))
-        self.classifier = Classifier(card, weights, self.precision).to(self.device)
+        self.networks = Networks(card, weights, self.precision).to(self.device)
         self.normalizer: Normalizer | None = None
         if card.method.normalizer and reference is not None:
             treatment = STAINS[card.method.normalizer]
@@ -120,7 +121,7 @@ class Model:
 
     @property
     def uses_test_batches(self) -> bool:
-        return self.classifier.members[0].uses_test_batches
+        return self.networks.members[0].uses_test_batches
 
     def predict(self, images: Iterable[Image], advance: Advance = lambda count: None) -> Floats:
         """Returns a row for each 8-bit RGB image: class probabilities, a value, or a risk first."""
@@ -153,7 +154,7 @@ class Model:
     @torch.no_grad()
     def embed(self, images: Iterable[Image], advance: Advance = lambda count: None) -> Floats:
         """Returns the features of a slide's tiles, which are its bag."""
-        embedder = self.classifier.embedder
+        embedder = self.networks.embedder
         if not (self.card.bags and embedder):
             raise UserError(
                 "The model holds no encoder for slides. Give it feature files from the encoder "
@@ -176,7 +177,7 @@ class Model:
                 f"A bag must have rows of {self.card.bags.width:,} values, and this one has the "
                 f"shape {features.shape}."
             )
-        logits, attention = self.classifier.of_bag(torch.tensor(features))
+        logits, attention = self.networks.of_bag(torch.tensor(features))
         return ScoredBag(
             logits.cpu().numpy(),
             self.detector.distances(describe_bag(features)) if self.card.limit else None,
@@ -224,7 +225,7 @@ class Model:
     def tensors(self) -> dict[str, Tensor]:
         """Returns the tensors that, with the card and the stain reference, make the model."""
         return {
-            **self.classifier.weights(),
+            **self.networks.weights(),
             **{DETECTOR_PREFIX + name: tensor for name, tensor in self.detector.tensors.items()},
         }
 
@@ -233,31 +234,25 @@ class Model:
         source: str | Path | DataFrame,
         *,
         out: str | Path | None = None,
-        by: Unit = "sample",
-        subgroup: str | Sequence[str] | None = None,
         force: bool = False,
-        **options: Unpack[ReadingOptions],
+        **options: Unpack[EvaluateOptions],
     ) -> Evaluation:
         """Score labelled cases, read as `histodg add` reads them. `out` is a folder for the files.
 
-        `by="patient"` scores each patient once, and `subgroup` names columns to score apart.
         Overlap with the training data is checked if the model was fitted or loaded in a workspace
         that knows that data. Otherwise a warning says that it was not.
         """
         from histodg.deploy.local.commands import evaluate
 
-        return evaluate(
-            self.workspace, self, source, out=out, by=by, subgroup=subgroup, force=force, **options
-        )
+        return evaluate(self.workspace, self, source, out=out, force=force, **options)
 
     def calibrate(
         self,
         source: str | Path | DataFrame,
         *,
-        sensitivity: float | None = None,
         out: str | Path | None = None,
         force: bool = False,
-        **options: Unpack[ReadingOptions],
+        **options: Unpack[CalibrateOptions],
     ) -> Calibrated:
         """Fit a temperature and a threshold on labelled local cases. The result holds a new model.
 
@@ -265,22 +260,20 @@ class Model:
         """
         from histodg.deploy.local.commands import calibrate
 
-        return calibrate(
-            self.workspace, self, source, out=out, sensitivity=sensitivity, force=force, **options
-        )
+        return calibrate(self.workspace, self, source, out=out, force=force, **options)
 
     def export(
         self,
         *,
         to: ExportFormat,
         out: str | Path,
-        patch_mpp: float | None = None,
         force: bool = False,
+        **options: Unpack[ExportOptions],
     ) -> Export:
         """Write the model as an ONNX file, or as a folder for WSInfer and QuPath."""
         from histodg.deploy.export.command import export
 
-        return export(self.workspace, self, to=to, out=out, patch_mpp=patch_mpp, force=force)
+        return export(self.workspace, self, to=to, out=out, force=force, **options)
 
     def save(self, path: Path | str, *, force: bool = False) -> None:
         """Write the model as one file. In a workspace DVC versions it, and git only its pointer.
@@ -308,8 +301,8 @@ class Model:
     def _pass(self, pixels: Tensor) -> tuple[Floats, Tensor]:
         # By a hook, since a rule decides for itself how its backbone is called.
         features: list[Tensor] = []
-        with self.classifier.backbone.register_forward_hook(lambda *io: features.append(io[2])):
-            logits = self.classifier(pixels)
+        with self.networks.backbone.register_forward_hook(lambda *io: features.append(io[2])):
+            logits = self.networks(pixels)
         return logits.cpu().numpy(), features[0].float()
 
     def batches(self, images: Iterable[Image]) -> Iterator[Tensor]:

@@ -25,7 +25,7 @@ def member_prefix(number: int) -> str:
     return f"member-{number}." if number else ""
 
 
-class Classifier(nn.Module):
+class Networks(nn.Module):
     """Maps N × size × size × 3 bytes to logits, through the ensemble and the temperature.
 
     If the target is a grade, the logits are the logarithms of the grades' probabilities. If it is a

@@ -25,7 +25,7 @@ from histodg.errors import DamagedFile, UserError
 from histodg.shards.bags import BagReader
 from histodg.shards.index import Index, Location, read_index
 from histodg.shards.reader import Reader, Rows, open_reader
-from histodg.sources.names import recognized_group, squashed
+from histodg.sources.names import match_key, recognized_group
 from histodg.workspace import Workspace
 
 NO_HASH = 0
@@ -200,7 +200,7 @@ def _file(card: ModelCard, purpose: Purpose, workspace: Workspace) -> Path:
 def _patient_names(group: str, origin: str) -> set[str]:
     """Returns the group, and the patient that it or a TCGA or CAMELYON file's name shows."""
     names = {group, recognized_group(group), recognized_group(origin)} - {""}
-    return set(map(squashed, names))
+    return set(map(match_key, names))
 
 
 def _hash(content: bytes) -> int:

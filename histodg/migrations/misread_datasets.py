@@ -16,9 +16,9 @@ from histodg.sources.labels import is_lone_dash
 from histodg.sources.listing import Listing
 from histodg.sources.names import (
     USUAL_POSITIVES,
+    match_key,
     patients_of_slides,
     split_name,
-    squashed,
     unify_groups,
 )
 from histodg.sources.samples import CORRECTIONS, Depth
@@ -42,7 +42,9 @@ _STAND_INS = {
     *("--", "–", "—", "."),
 }
 """The missing values that are looked for. More of them would refuse datasets that are in use."""
-_CLASS_WORDS = {*map(squashed, USUAL_POSITIVES), "normal", "nontumor", "benign", "negative"} - {"1"}
+_CLASS_WORDS = {*map(match_key, USUAL_POSITIVES), "normal", "nontumor", "benign", "negative"} - {
+    "1"
+}
 _NUMBERED = re.compile(
     r"(slide|wsi|scan|section|image|img|roi|s|patient|case|subject|sample|pt|p)\d+"
 )
@@ -90,10 +92,10 @@ def _of_folders(source: Source, entries: list[Entry]) -> Iterator[str]:
 
 def _are_swapped(classes: list[str], groups: set[str]) -> bool:
     """Tell whether the names show that the slides became the classes, and the classes groups."""
-    if not _CLASS_WORDS.isdisjoint(map(squashed, classes)):
+    if not _CLASS_WORDS.isdisjoint(map(match_key, classes)):
         return False
-    numbered = all(_NUMBERED.fullmatch(squashed(name)) for name in classes)
-    return numbered or not _CLASS_WORDS.isdisjoint(map(squashed, groups))
+    numbered = all(_NUMBERED.fullmatch(match_key(name)) for name in classes)
+    return numbered or not _CLASS_WORDS.isdisjoint(map(match_key, groups))
 
 
 def _of_groups(source: Source, entries: list[Entry]) -> Iterator[str]:

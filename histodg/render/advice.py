@@ -71,8 +71,8 @@ def _to_settle(results: Results, verdict: Verdict) -> str | None:
     size = f"{study.trials} trials"
     if study.patient_factor > 1:
         size = f"{study.patient_factor} times the patients, with {size},"
-    odds = f"about {round(study.odds, 1):.0%}" if study.odds >= 0.1 else "under 10%"
-    if study.odds < EVEN_ODDS:
+    odds = f"about {round(study.probability, 1):.0%}" if study.probability >= 0.1 else "under 10%"
+    if study.probability < EVEN_ODDS:
         return (
             f"The lead is probably too small to settle {question}: even {size} would do so with a "
             f"probability of {odds}."

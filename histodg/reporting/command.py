@@ -6,6 +6,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Unpack
 
+from histodg._util.options import require_declared
 from histodg._util.progress import say
 from histodg._util.wording import listing
 from histodg.analysis.comparability import (
@@ -19,7 +20,7 @@ from histodg.analysis.domainbed import read_domainbed
 from histodg.analysis.filters import narrow, without_repeats
 from histodg.analysis.results import Results
 from histodg.config import ReportSettings, Settings, load_settings
-from histodg.errors import UserError, unknown
+from histodg.errors import UserError
 from histodg.migrations.weights import complete_components
 from histodg.planning.recorded_settings import settings_by_name
 from histodg.render.report import Report
@@ -103,7 +104,7 @@ def make_report(
     workspace: Workspace, gathered: Gathered, **options: Unpack[ReportOptions]
 ) -> Report:
     """`gathered` is from `histodg.sweep.history.gather_runs`."""
-    _require_known(options)
+    require_declared(options, ReportOptions)
     settings = load_settings(workspace.params)
     selection = select_runs(workspace, settings, gathered, options)
     return _report(workspace, settings, selection, options)
@@ -111,7 +112,7 @@ def make_report(
 
 def domainbed_report(folder: str | Path, **options: Unpack[ReportOptions]) -> Report:
     """Report on a DomainBed or HistoDomainBed sweep, which needs no workspace."""
-    _require_known(options)
+    require_declared(options, ReportOptions)
     if options.get("current") or options.get("part") == "all":
         raise UserError(
             "DomainBed's runs have no params.yaml, and no score on a whole domain. "
@@ -136,11 +137,6 @@ def as_filters(
         return [name.strip() for text in _names(given) for name in text.split(",")]
 
     return split(datasets), split(methods), _names(where)
-
-
-def _require_known(options: ReportOptions) -> None:
-    for name in options.keys() - ReportOptions.__optional_keys__:
-        raise unknown("option of a report,", name, ReportOptions.__annotations__)
 
 
 def _filters(options: ReportOptions) -> tuple[list[str], list[str], list[str]]:

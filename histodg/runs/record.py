@@ -374,7 +374,7 @@ class RunRecord(Stored):
     @property
     def target(self) -> Target:
         """The target as this run trained it."""
-        return self.spec.data.target.knowing(self.learnt)
+        return self.spec.data.target.with_statistics(self.learnt)
 
     @property
     def curve(self) -> list[Checkpoint]:

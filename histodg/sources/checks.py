@@ -14,7 +14,7 @@ from histodg.sources.bags.slide_names import without_suffix
 from histodg.sources.entry import LISTED, Entry, bullets, indented
 from histodg.sources.fingerprint import Allowed, Counts
 from histodg.sources.labels import MOST_GRADES
-from histodg.sources.names import recognized_group, squashed
+from histodg.sources.names import match_key, recognized_group
 from histodg.sources.request import ReadRequest
 
 
@@ -121,8 +121,8 @@ def shared_groups(pairs: Iterable[tuple[str, str]]) -> list[str]:
     domains, spellings = defaultdict(set), defaultdict(set)
     for group, domain in set(pairs):
         if group:
-            domains[squashed(group)].add(domain)
-            spellings[squashed(group)].add(group)
+            domains[match_key(group)].add(domain)
+            spellings[match_key(group)].add(group)
     return [
         f"{' or '.join(sorted(spellings[key]))} is in {' and '.join(sorted(found))}"
         for key, found in sorted(domains.items())

@@ -23,7 +23,7 @@ from histodg.sources.columns import (
 from histodg.sources.entry import indented
 from histodg.sources.folders import is_image
 from histodg.sources.labels import column_words, is_measurement, is_missing
-from histodg.sources.names import squashed
+from histodg.sources.names import match_key
 from histodg.sources.table import (
     HEADER_ROWS,
     Read,
@@ -97,7 +97,7 @@ def _differ(role: str, pairs: set[tuple[str, str]]) -> bool:
 
 
 def _category(cell: str) -> str:
-    return "" if is_missing(cell, "part") else squashed(cell)
+    return "" if is_missing(cell, "part") else match_key(cell)
 
 
 def _ambiguous(title: str, role: str, places: list[int], header: Header, read: Read) -> UserError:

@@ -14,7 +14,7 @@ from histodg.sources.checks import check_counts
 from histodg.sources.entry import Entry, bullets
 from histodg.sources.fingerprint import Counts, tabulate
 from histodg.sources.labels import EXCLUDE, map_option
-from histodg.sources.names import squashed
+from histodg.sources.names import match_key
 from histodg.sources.request import ReadRequest
 from histodg.targets import Target
 from histodg.targets.base import TARGETS
@@ -73,18 +73,18 @@ def _classes(request: ReadRequest, found: list[str]) -> list[str]:
     """Returns the classes in the order of their names, or the grades in the order given."""
     if not request.order:
         return found
-    by_spelling = {squashed(name): name for name in found}
-    if others := [name for name in found if squashed(name) not in map(squashed, request.order)]:
+    by_spelling = {match_key(name): name for name in found}
+    if others := [name for name in found if match_key(name) not in map(match_key, request.order)]:
         raise UserError(
             f"--order lacks {listing(others, 8)}. Name every grade, from the lowest, or leave one "
             f"out with {map_option(others[0], EXCLUDE)}."
         )
-    if absent := [grade for grade in request.order if squashed(grade) not in by_spelling]:
+    if absent := [grade for grade in request.order if match_key(grade) not in by_spelling]:
         raise UserError(
             f"--order names {listing(absent, 8)}, which no sample has. The labels are "
             f"{listing(found, 12)}."
         )
-    return [by_spelling[squashed(grade)] for grade in request.order]
+    return [by_spelling[match_key(grade)] for grade in request.order]
 
 
 def _strata(target: Target, entries: Sequence[Entry]) -> list[str]:

@@ -17,7 +17,7 @@ from histodg._util.progress import counted, say
 from histodg.errors import UserError
 from histodg.sources import limits
 from histodg.sources.entry import Entry, bullets
-from histodg.sources.names import squashed
+from histodg.sources.names import match_key
 from histodg.sources.samples import TIFF_STARTS, Depth, Samples, Unusable, png_samples, tiff_samples
 
 # Pillow knows more, but some of those (EPS) start other programs.
@@ -256,8 +256,8 @@ def ask_for_bits(unknown: Sequence[tuple[Entry, Depth]]) -> UserError:
 
 def _name_in(given: Mapping[str, int], entry: Entry) -> str | None:
     """Find the key of `--bits` that holds for an image: its nearest folder, its domain, or ""."""
-    keys = {squashed(name): name for name in given}
+    keys = {match_key(name): name for name in given}
     for name in [*reversed(entry.path.split("/")[:-1]), entry.domain]:
-        if name and squashed(name) in keys:
-            return keys[squashed(name)]
+        if name and match_key(name) in keys:
+            return keys[match_key(name)]
     return keys.get("")

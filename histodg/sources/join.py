@@ -24,7 +24,7 @@ from histodg.sources.columns import (
 )
 from histodg.sources.entry import bullets, indented
 from histodg.sources.labels import is_missing
-from histodg.sources.names import group_by_pattern, recognized_group, squashed
+from histodg.sources.names import group_by_pattern, match_key, recognized_group
 from histodg.sources.table import Read, is_comment, is_filler, possible_headers, sheet_name
 
 _FILES = " ".join(FILE_COLUMNS["path"]).split()
@@ -431,7 +431,7 @@ def _row_keys(key: _Key, side: int) -> list[tuple[str, ...]]:
 
 
 def _key(cell: str) -> str:
-    return "" if is_missing(cell, "part") else squashed(without_suffix(cell))
+    return "" if is_missing(cell, "part") else match_key(without_suffix(cell))
 
 
 def _unpadded(key: str) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 from histodg._util.progress import counted, say
 from histodg.errors import UserError, unknown
 from histodg.sources.entry import indented
-from histodg.sources.names import class_name, squashed, tidy
+from histodg.sources.names import class_name, match_key, tidy
 
 _NOTHING = frozenset(
     {
@@ -97,7 +97,7 @@ def parse_map(assignments: Sequence[str]) -> dict[str, str]:
         if not equals or not target:
             raise UserError(f"--map {assignment!r} is not NAME=CLASS, as in --map 1=tumor.")
         mapping[name] = EXCLUDE if class_name(target) == "drop" else class_name(target)
-        if targets.setdefault(squashed(name), mapping[name]) != mapping[name]:
+        if targets.setdefault(match_key(name), mapping[name]) != mapping[name]:
             raise UserError(f"--map gives {name!r} two classes. Keep one.")
     return mapping
 
@@ -110,8 +110,8 @@ class LabelMap:
     ) -> None:
         given = parse_map(assignments)
         self.others = given.pop(OTHERS, None)
-        self.targets = {squashed(name): target for name, target in given.items()}
-        self.typed = {squashed(name): name for name in given}
+        self.targets = {match_key(name): target for name, target in given.items()}
+        self.typed = {match_key(name): name for name in given}
         self.uses: Counter[str] = Counter()
         self.left_out = {} if left_out is None else left_out
         """The place of each sample that was dropped, and why."""
@@ -136,11 +136,11 @@ class LabelMap:
         return is_missing(name, "label") and name not in (*self.targets.values(), self.others)
 
     def _target(self, label: str) -> str | None:
-        key = squashed(label)
+        key = match_key(label)
         if key in self.targets:
             return self.targets[key]
         # Under dcis=tumor and *=exclude, what is already called tumor stays.
-        if key in map(squashed, self.targets.values()):
+        if key in map(match_key, self.targets.values()):
             return None
         # A sample without a label is not known to belong with the others.
         if is_missing(label, "label") and self.others not in (EXCLUDE, IGNORE):
@@ -149,7 +149,7 @@ class LabelMap:
 
     def report(self, noun: str = "patch") -> None:
         """Show what became of each label, once all are seen, and refuse a mistyped name."""
-        seen = set(map(squashed, self.uses))
+        seen = set(map(match_key, self.uses))
         for key, name in self.typed.items():
             if key not in seen:
                 raise UserError(f"--map: {unknown('label', name, sorted(self.uses))}")

@@ -23,9 +23,9 @@ from histodg.sources.manifest import Choices, choose_header, finish, read_entrie
 from histodg.sources.names import (
     USUAL_POSITIVES,
     group_slides_by_patient,
+    match_key,
     recognized_group,
     split_name,
-    squashed,
     tidy,
 )
 from histodg.sources.table import Rows
@@ -116,14 +116,14 @@ def _named_classes(choices: Choices, labels: LabelMap) -> set[str]:
     names = [*labels.targets, *(choices.scoring.classes if choices.scoring else ())]
     if choices.positive is not None:
         names.append(choices.positive)
-    return set(map(squashed, names))
+    return set(map(match_key, names))
 
 
 def _unnamed_domain(paths: list[str], choices: Choices, classes: set[str]) -> Levels:
     """Return the one domain of a folder that is only scored, if its top folders are the classes."""
     if choices.scoring is None:
         return ()
-    named = {squashed(path.partition("/")[0]) for path in paths} <= classes
+    named = {match_key(path.partition("/")[0]) for path in paths} <= classes
     if named or all(path.count("/") == 1 for path in paths):
         return (choices.scoring.domain,)
     return ()
@@ -275,7 +275,7 @@ def _splits_hold_domains(folders: Sequence[Levels], classes: set[str]) -> bool |
     if not class_levels:
         return False
     # A domain that is called tumor would be a grave misreading, so it is asked about.
-    if _has_any(below, 0, set(map(squashed, USUAL_POSITIVES)) - {"1"}):
+    if _has_any(below, 0, set(map(match_key, USUAL_POSITIVES)) - {"1"}):
         return None
     if not several or depth > 2 or _recurs(folders, 1):
         return True
@@ -302,12 +302,12 @@ def _recurs(layout: Sequence[Levels], level: int) -> bool:
     """Tell whether a name at this level is found under more than one top folder."""
     tops = defaultdict(set)
     for levels in layout:
-        tops[squashed(levels[level])].add(levels[0])
+        tops[match_key(levels[level])].add(levels[0])
     return any(len(found) > 1 for found in tops.values())
 
 
 def _has_any(layout: Sequence[Levels], level: int, names: set[str]) -> bool:
-    return any(squashed(levels[level]) in names for levels in layout)
+    return any(match_key(levels[level]) in names for levels in layout)
 
 
 def _are_slides(layout: Sequence[Levels], level: int) -> bool:
@@ -318,4 +318,4 @@ def _are_slides(layout: Sequence[Levels], level: int) -> bool:
 
 
 def _all_like(layout: Sequence[Levels], level: int, *forms: re.Pattern[str]) -> bool:
-    return all(any(form.fullmatch(squashed(one[level])) for form in forms) for one in layout)
+    return all(any(form.fullmatch(match_key(one[level])) for form in forms) for one in layout)

@@ -24,7 +24,7 @@ _SPLIT = re.compile(
     r"(?:ing|id|idate|idation|uation)?(?:_?(?:set|data|split))?"
 )
 _GRADE = r"(?:[ivx]{1,4}[abc]?)"
-# This matches the underscores that `squashed` drops, which are all but those between two digits.
+# This matches the underscores that `match_key` drops, which are all but those between two digits.
 # A range such as ii_iii or a_b is matched first and whole, so that it can be kept.
 _SEPARATOR = re.compile(
     rf"(?P<range>(?<![^\W_])(?:stage|grade|g)?{_GRADE}(?:_{_GRADE})+(?![^\W_])|^[a-z]_[a-z]$)"
@@ -62,7 +62,7 @@ def class_name(label: str) -> str:
     return re.sub(r"^(-?\d+)[.,]0+$", r"\1", name).replace("nontumor", "non_tumor")
 
 
-def squashed(name: str) -> str:
+def match_key(name: str) -> str:
     """Return a name without its case and spacing, for comparing spellings.
 
     A range keeps its separator, so that 1-2 is not 12, I-II not III, and A-B not AB.
@@ -78,8 +78,8 @@ def class_names(labels: Iterable[str]) -> dict[str, str]:
     """
     spellings = set(labels)
     by_length = sorted({class_name(label) for label in spellings}, key=lambda n: (len(n), n))
-    kept = {squashed(name): name for name in by_length}
-    return {label: kept[squashed(label)] for label in spellings}
+    kept = {match_key(name): name for name in by_length}
+    return {label: kept[match_key(label)] for label in spellings}
 
 
 def unify_spelling(entries: Sequence[Entry], of_labels: bool = True) -> None:
@@ -116,7 +116,7 @@ def positive_class(classes: Sequence[str], named: str | None) -> str | None:
         return None
     if named is not None:
         for name in classes:
-            if squashed(name) == squashed(named):
+            if match_key(name) == match_key(named):
                 return name
         raise unknown("positive class", named, classes)
     usual = [name for name in classes if name in USUAL_POSITIVES]
@@ -200,7 +200,7 @@ def unify_groups(entries: Sequence[Entry]) -> None:
     """
     first: dict[tuple[str, str], str] = {}
     spellings = {
-        (domain, group): first.setdefault((domain, squashed(group)), group)
+        (domain, group): first.setdefault((domain, match_key(group)), group)
         for domain, group in sorted({(entry.domain, entry.group) for entry in entries})
     }
     for entry in entries:

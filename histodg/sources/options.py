@@ -18,32 +18,9 @@ _SCALE = Flag("UM", FINEST_MPP, COARSEST_MPP)
 _SHARE = Flag("SHARE", 0, 1)
 
 
-class AddOptions(TypedDict, total=False):
-    """These are the options of `Study.add` and, with `-` for `_`, of `histodg add`.
+class FileOptions(TypedDict, total=False):
+    """These options find and read the files of a source, with or without labels."""
 
-    None is the same as leaving one out. The options from `outside` on are for slides.
-    """
-
-    size: Annotated[int | None, _PIXELS]
-    """Store patches with this side. It is needed if they differ in size.
-
-    For slides it is 224, or `tile` if that is smaller."""
-    positive: Annotated[Name | None, Flag("CLASS")]
-    """Name the one of two classes to detect, for F1 and sensitivity.
-
-    It is needed unless one has a name such as `tumor`, `mitosis`, `positive` or `1`. With more
-    classes, scores are averaged over them."""
-    order: Annotated[Sequence[Name] | str | None, Flag("GRADES")]
-    """Treat the labels as grades in this order, from the lowest, as in `G1,G2,G3`.
-
-    They are matched whatever their case and spacing. A label that is not among them is refused."""
-    mpp: Annotated[float | None, _SCALE]
-    """Resample everything to this µm/px. Default for slides: 0.5.
-
-    Patches with an `mpp` column are cropped about their centres, by default to the widest field
-    that all cover, at their coarsest scale."""
-    group_pattern: Annotated[str | None, Flag("REGEX")]
-    """Find the patient in each file's name, by the first `(...)`, as in `'^([^_]+)_'`."""
     column: Annotated[Assignments | None, Flag("ROLE=VALUE")]
     """Name the column that holds a role, as in `label=diagnosis`, or give a template such as
     `'path={site}_{id}.png'`. Repeatable.
@@ -58,6 +35,18 @@ class AddOptions(TypedDict, total=False):
     A name matches in any case, with or without its suffix. One that is there twice is refused."""
     sheet: Annotated[str | None, Flag("NAME")]
     """Read this sheet of a workbook, if several could be meant."""
+    bits: Annotated[int | Assignments | None, Flag("[NAME=]N")]
+    """Give the bits that 16-bit patches use, such as 12, or `site_a=12` for one domain or folder.
+    Repeatable.
+
+    It is needed if an image states none and has no value above 16,383."""
+
+
+class LabelOptions(TypedDict, total=False):
+    """These options give each sample its label and its patient."""
+
+    group_pattern: Annotated[str | None, Flag("REGEX")]
+    """Find the patient in each file's name, by the first `(...)`, as in `'^([^_]+)_'`."""
     join: Annotated[str | Path | None, Flag("TABLE")]
     """Take more columns from a second table, such as the patients'.
 
@@ -76,32 +65,19 @@ class AddOptions(TypedDict, total=False):
 
     `=exclude` leaves out empty cells, and `*` stands for every label that is not named. For
     survival, the event column's codes are mapped to `event` and `censored`."""
-    bits: Annotated[int | Assignments | None, Flag("[NAME=]N")]
-    """Give the bits that 16-bit patches use, such as 12, or `site_a=12` for one domain or folder.
-    Repeatable.
-
-    It is needed if an image states none and has no value above 16,383."""
     skip_unreadable: bool
     """Leave out, and record, files and tiles that are missing or cannot be read."""
     skip_conflicts: bool
     """Leave out every copy of a sample that has two labels, domains, patients or folds."""
-    allow_missing_class: bool
-    """Hold out each of up to 8 domains in turn, although some lack a class.
 
-    It also accepts a domain that seems to have another name for a class."""
-    allow_shared_groups: bool
-    """Accept one patient's or slide's name in two domains."""
-    synthetic: bool
-    """Mark the data as generated, so that every report says so."""
+
+class TileOptions(TypedDict, total=False):
+    """These options say which tiles are taken from a slide."""
 
     outside: Annotated[str | None, Flag("CLASS")]
     """Slides: give this class to tissue that no annotation covers.
 
     A slide then needs no annotation file."""
-    tile: Annotated[int | None, _PIXELS]
-    """Slides: cut tiles with this side. Default: 512, or 256 without annotations.
-
-    The side is in pixels at `mpp`. Giving it makes small TIFFs count as slides."""
     min_tissue: Annotated[float | None, _SHARE]
     """Slides: keep a tile if this share of it is tissue. Default: 0.5.
 
@@ -124,6 +100,49 @@ class AddOptions(TypedDict, total=False):
 
     The two differ in MIRAX and Leica files. `auto` is `bounds` for JSON, as QuPath writes it, and
     `slide` for XML."""
+
+
+class DatasetOptions(TypedDict, total=False):
+    """These options describe a new dataset. Where cases are scored, the model decides them."""
+
+    size: Annotated[int | None, _PIXELS]
+    """Store patches with this side. It is needed if they differ in size.
+
+    For slides it is 224, or `tile` if that is smaller."""
+    positive: Annotated[Name | None, Flag("CLASS")]
+    """Name the one of two classes to detect, for F1 and sensitivity.
+
+    It is needed unless one has a name such as `tumor`, `mitosis`, `positive` or `1`. With more
+    classes, scores are averaged over them."""
+    order: Annotated[Sequence[Name] | str | None, Flag("GRADES")]
+    """Treat the labels as grades in this order, from the lowest, as in `G1,G2,G3`.
+
+    They are matched whatever their case and spacing. A label that is not among them is refused."""
+    mpp: Annotated[float | None, _SCALE]
+    """Resample everything to this µm/px. Default for slides: 0.5.
+
+    Patches with an `mpp` column are cropped about their centres, by default to the widest field
+    that all cover, at their coarsest scale."""
+    allow_missing_class: bool
+    """Hold out each of up to 8 domains in turn, although some lack a class.
+
+    It also accepts a domain that seems to have another name for a class."""
+    allow_shared_groups: bool
+    """Accept one patient's or slide's name in two domains."""
+    synthetic: bool
+    """Mark the data as generated, so that every report says so."""
+
+
+class AddOptions(FileOptions, DatasetOptions, LabelOptions, TileOptions, total=False):
+    """These are the options of `Study.add` and, with `-` for `_`, of `histodg add`.
+
+    None is the same as leaving one out.
+    """
+
+    tile: Annotated[int | None, _PIXELS]
+    """Slides: cut tiles with this side. Default: 512, or 256 without annotations.
+
+    The side is in pixels at `mpp`. Giving it makes small TIFFs count as slides."""
     icc: bool | None
     """Slides: convert colours from each slide's ICC profile to sRGB.
 

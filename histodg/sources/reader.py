@@ -27,7 +27,7 @@ from histodg.sources.folder_contents import input_files, is_slide, slides_among
 from histodg.sources.folders import is_image, root_of, without_wrappers
 from histodg.sources.layouts import candidates, read_folders
 from histodg.sources.manifest import Choices, read_manifest
-from histodg.sources.names import squashed
+from histodg.sources.names import match_key
 from histodg.sources.paper.download import existing, is_url
 from histodg.sources.request import ReadRequest
 from histodg.sources.table import Read, frame_rows
@@ -166,9 +166,9 @@ def _as_arranged(request: ReadRequest, place: str, folder: Path, paths: list[str
             entries = _from_layout(replace(request, left_out={}), place, folder, paths).entries
     except UserError:
         return []
-    classes = {squashed(entry.label) for entry in entries}
+    classes = {match_key(entry.label) for entry in entries}
     if request.scoring:
-        return entries if classes <= set(map(squashed, request.scoring.classes)) else []
+        return entries if classes <= set(map(match_key, request.scoring.classes)) else []
     return entries if len(classes) > 1 and len({entry.domain for entry in entries}) > 1 else []
 
 
@@ -180,7 +180,7 @@ def _difference(listed: list[Entry], arranged: list[Entry]) -> str | None:
             return f"the table lacks {entry.path}"
         for role in ("domain", "label"):
             in_table, in_folders = getattr(row, role), getattr(entry, role)
-            if squashed(in_table) != squashed(in_folders):
+            if match_key(in_table) != match_key(in_folders):
                 return f"{row.where} has the {role} {in_table!r}, but lies in {in_folders!r}"
     return next((f"{row.where} is in no class's folder" for row in rows.values()), None)
 

@@ -14,7 +14,7 @@ from histodg.sources.archives import unpack_folder
 from histodg.sources.columns import TARGET_ROLES, target_kind_of
 from histodg.sources.entry import Entry
 from histodg.sources.fingerprint import Allowed, Source
-from histodg.sources.names import positive_class, squashed
+from histodg.sources.names import match_key, positive_class
 from histodg.sources.options import FOR_SLIDES, AddOptions, Assignments
 from histodg.workspace import Workspace
 
@@ -183,7 +183,7 @@ def _fields(options: Mapping[str, object]) -> dict[str, Any]:
 def _grades(given: Sequence[object] | str) -> tuple[str, ...]:
     texts = [given] if isinstance(given, str) else map(str, given)
     grades = tuple(filter(None, (name.strip() for text in texts for name in text.split(","))))
-    if given and not 1 < len(set(map(squashed, grades))) == len(grades):
+    if given and not 1 < len(set(map(match_key, grades))) == len(grades):
         raise UserError("--order takes two or more grades, each once, as in --order G1,G2,G3.")
     return grades
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
 
+from histodg._util.options import require_declared
 from histodg._util.progress import say
 from histodg._util.yaml_text import dotted, edit_params, parse_yaml, plain
 from histodg.config import Settings, load_settings, parse_settings
@@ -147,8 +148,7 @@ class SweepRequest:
 
 
 def request_of(workspace: Workspace, options: SweepOptions) -> SweepRequest:
-    for name in options.keys() - SweepOptions.__annotations__.keys():
-        raise unknown("option", name, SweepOptions.__annotations__)
+    require_declared(options, SweepOptions)
     shorthands = {
         "sweep.draws": options.get("draws"),
         "sweep.trials": options.get("trials"),

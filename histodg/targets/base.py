@@ -102,7 +102,7 @@ class Target(ABC):
         """
         return {}
 
-    def knowing(self, learnt: Mapping[str, Any]) -> Self:
+    def with_statistics(self, learnt: Mapping[str, Any]) -> Self:
         """Returns a copy that holds the statistics from `learn`. Each key must name a field."""
         return replace(self, **learnt)
 
@@ -212,6 +212,8 @@ Kind = TypeVar("Kind", bound=type[Target])
 
 def register_target(kind: Kind) -> Kind:
     """Adds a kind of target and its measures. It is used as a class decorator."""
+    if kind.kind in TARGETS:
+        raise ValueError(f"Another kind of target is named {kind.kind}.")
     for measure in kind.measures:
         if MEASURES.setdefault(measure.name, measure) != measure:
             raise ValueError(f"Another target has a different measure named {measure.name}.")

@@ -62,7 +62,7 @@ class RunRows(ABC):
         by_site = [self.training_rows(domain) for domain in self.fold.training]
         training = np.concatenate(by_site)
         self.learnt = target.learn(self.labels[training])
-        self.target = target.knowing(self.learnt)
+        self.target = target.with_statistics(self.learnt)
         self.training_parts = by_site
         """The training rows in as many parts as a batch has slices. Each is in a random order."""
         if spec.dealing:

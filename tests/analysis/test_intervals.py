@@ -125,9 +125,9 @@ def test_the_odds_of_more_trials_are_the_predictive_power_of_a_t_interval():
     needed = next(trials for trials in range(4, 31) if power(trials) >= 0.5)
     study = larger_study(panel, 0, 1, 0.02, 1, FAR_APART)
     assert (study.trials, study.patient_factor) == (needed, 1)
-    assert study.odds == pytest.approx(power(needed), abs=0.01)
+    assert study.probability == pytest.approx(power(needed), abs=0.01)
     # Among many equals, the same lead is mostly luck.
-    assert larger_study(panel, 0, 1, 0.02, 1, np.linspace(0, 0.02, 20)).odds < 0.3
+    assert larger_study(panel, 0, 1, 0.02, 1, np.linspace(0, 0.02, 20)).probability < 0.3
 
 
 def test_more_patients_are_asked_for_together_with_the_trials_that_they_need():

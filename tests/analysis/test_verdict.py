@@ -182,9 +182,9 @@ def test_more_trials_come_with_their_odds_and_their_time():
     scores = {"ERM": (0.70, 0.72, 0.71), "CORAL": (0.75, 0.74, 0.77), "IGA": (0.5,)}
     report = report_of(replace(sweep_with_scores(scores), screened_out={"toy": ["IGA"]}))
     study = report.chapters[0].verdict.comparison.outlook.study
-    assert study.patient_factor == 1 and study.odds >= 0.5
+    assert study.patient_factor == 1 and study.probability >= 0.5
     # A trial is six runs of ten seconds.
-    more, odds = study.trials - 3, round(study.odds, 1)
+    more, odds = study.trials - 3, round(study.probability, 1)
     assert (
         f"would settle whether CORAL beats ERM with a probability of about {odds:.0%}"
         f" (sweep again with --trials {study.trials} --screen, about {60 if more == 1 else more} "

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from histodg.deploy.card import ModelCard
 from histodg.deploy.model import Model
-from histodg.deploy.networks import Classifier
+from histodg.deploy.networks import Networks
 from histodg.errors import UserError
 from histodg.models import Backbone
 from histodg.models.input_size import interpolate_positions_once
@@ -30,14 +30,14 @@ class Portable(nn.Module):
     def __init__(self, model: Model) -> None:
         super().__init__()
         self.size = model.card.size
-        self.classifier = Classifier(model.card, model.classifier.weights()).requires_grad_(False)
+        self.networks = Networks(model.card, model.networks.weights()).requires_grad_(False)
         self.samples = _samples(self.size)
-        self.logits = self.classifier(self.samples)
+        self.logits = self.networks(self.samples)
         self.register_buffer("offsets", _offsets(model.card))
-        for backbone in self.classifier.modules():
+        for backbone in self.networks.modules():
             if isinstance(backbone, Backbone):
                 interpolate_positions_once(backbone)
-        side = self.classifier.backbone.input_size or self.size
+        side = self.networks.backbone.input_size or self.size
         self.register_buffer("resizing", None if side == self.size else _resizing(self.size, side))
         self.eval()
 
@@ -45,7 +45,7 @@ class Portable(nn.Module):
         """Turns N × 3 × size × size levels between 0 and 255 into logits, without the offsets."""
         if self.resizing is not None:
             images = self.resizing.t() @ images @ self.resizing
-        logits: Tensor = self.classifier(images.permute(0, 2, 3, 1))
+        logits: Tensor = self.networks(images.permute(0, 2, 3, 1))
         return logits
 
     def require_same(

@@ -93,7 +93,7 @@ def _metadata(card: ModelCard) -> dict[str, str]:
 
 
 def _is_large(model: Model) -> bool:
-    return sum(t.nbytes for t in model.classifier.weights().values()) > MOST_BYTES_WITHIN
+    return sum(t.nbytes for t in model.networks.weights().values()) > MOST_BYTES_WITHIN
 
 
 @contextmanager

@@ -114,7 +114,7 @@ def calibrate_on(
             "on new patients. Leave them out: `histodg evaluate` marks them in predictions.csv."
         )
     positive, given = model.card.spec.data.positive_label, cases.scored.probabilities
-    logits = cases.scored.logits.astype(np.float64) * model.classifier.temperature
+    logits = cases.scored.logits.astype(np.float64) * model.networks.temperature
     fitted = fit_calibration(logits, cases.table, model.classes, positive, sensitivity)
     patients = number_patients(cases.table["group"])
     before = CaseScores.of(cases.labels, given, model.answers(given), patients, positive)

@@ -1,16 +1,16 @@
 """`histodg evaluate` and `histodg calibrate`, from their arguments to their files."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Unpack, get_args
+from typing import Any, Unpack, get_args
 
 import pandas as pd
 
+from histodg._util.options import require_declared
 from histodg._util.outputs import output_lock, require_writable, write_output
 from histodg.deploy.local.calibration import Calibrated, calibrate_on, check_target
 from histodg.deploy.local.evaluation import Findings, findings_of
-from histodg.deploy.local.options import ReadingOptions, Unit
+from histodg.deploy.local.options import CalibrateOptions, EvaluateOptions, Unit
 from histodg.deploy.local.page import headlines, page, score_tables
 from histodg.deploy.local.reading import Input, scored_cases
 from histodg.deploy.model import Model, as_model
@@ -59,15 +59,16 @@ def evaluate(
     source: Input,
     *,
     out: Path | str | None = None,
-    by: Unit = "sample",
-    subgroup: str | Sequence[str] | None = None,
     force: bool = False,
-    **options: Unpack[ReadingOptions],
+    **options: Unpack[EvaluateOptions],
 ) -> Evaluation:
-    """Scores labelled cases, and writes files only if `out` names a folder for them.
+    """Scores labelled cases, and writes files only into a folder `out`.
 
     The workspace lends its plug-ins, and what it knows of the model's training data.
     """
+    require_declared(options, EvaluateOptions)
+    reading: dict[str, Any] = dict(options)
+    by, subgroup = reading.pop("by", None) or "sample", reading.pop("subgroup", None)
     if by not in get_args(Unit):
         raise unknown("value of --by,", by, get_args(Unit))
     columns = [subgroup] if isinstance(subgroup, str) else list(subgroup or ())
@@ -75,7 +76,7 @@ def evaluate(
     loaded = as_model(model, workspace)
     _keep_inputs(files, loaded.path, source)
     require_writable(files, force=force)
-    with scored_cases(loaded, source, _command("evaluate", model), options, columns) as (
+    with scored_cases(loaded, source, _command("evaluate", model), reading, columns) as (
         cases,
         image_of,
     ):
@@ -98,17 +99,19 @@ def calibrate(
     source: Input,
     *,
     out: Path | str | None = None,
-    sensitivity: float | None = None,
     force: bool = False,
-    **options: Unpack[ReadingOptions],
+    **options: Unpack[CalibrateOptions],
 ) -> Calibrated:
-    """Makes a copy of the model for one site, and saves it to `out` if that is given."""
+    """Makes a copy of the model for one site, and saves it to any `out`."""
+    require_declared(options, CalibrateOptions)
+    reading: dict[str, Any] = dict(options)
+    sensitivity = reading.pop("sensitivity", None)
     files = [] if out is None else [Path(out)]
     loaded = as_model(model, workspace)
     _keep_inputs(files, loaded.path, source)
     require_writable(files, force=force)
     check_target(loaded, sensitivity)
-    with scored_cases(loaded, source, _command("calibrate", model), options) as (cases, _):
+    with scored_cases(loaded, source, _command("calibrate", model), reading) as (cases, _):
         calibrated = calibrate_on(loaded, cases, sensitivity, workspace)
     for file in files:
         calibrated.model.save(file, force=force)

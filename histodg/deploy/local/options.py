@@ -1,39 +1,31 @@
-"""How `evaluate` and `calibrate` read their input, as Python spells it."""
+"""Declares the options of `histodg evaluate` and `histodg calibrate`. Importing this is instant."""
 
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Literal, TypedDict
+from typing import Annotated, Literal
 
-from histodg.sources.options import Assignments
+from histodg._util.options import Flag, Names
+from histodg.deploy.prediction.options import ScaleOptions
+from histodg.sources.options import FileOptions, LabelOptions, TileOptions
 
 Unit = Literal["sample", "group", "patient"]
-"""What counts once in a score. A patient is a group."""
+"""A unit is what counts once in a score. A patient is a group."""
 
 
-class ReadingOptions(TypedDict, total=False):
-    """These are the options of `add` that the model does not decide. None leaves one out."""
+class ReadingOptions(ScaleOptions, FileOptions, LabelOptions, TileOptions, total=False):
+    """These options read labelled cases for a model. None is the same as leaving one out."""
 
-    mpp: float | None
-    """This is the input's own µm/px, where it states none."""
-    patch_mpp: float | None
-    resize: bool
-    """This takes each patch of unknown scale to show as much tissue as a training patch."""
-    group_pattern: str | None
-    column: Assignments | None
-    files: str | Path | Sequence[str | Path] | None
-    sheet: str | None
-    join: str | Path | None
-    join_sheet: str | None
-    join_on: Sequence[str] | str | None
-    skip_unmatched: bool
-    map: Assignments | None
-    bits: int | Assignments | None
-    skip_unreadable: bool
-    skip_conflicts: bool
 
-    outside: str | None
-    min_tissue: float | None
-    min_annotated: float | None
-    max_per_slide: int | None
-    slide_mpp: float | None
-    origin: Literal["auto", "slide", "bounds"] | None
+class EvaluateOptions(ReadingOptions, total=False):
+    """These are the options of `Study.evaluate`, `Model.evaluate` and `histodg evaluate`."""
+
+    by: Unit | None
+    """Score each patch or slide, which is the default, or each patient once."""
+    subgroup: Annotated[Names | None, Flag("COLUMN")]
+    """Also score each value of this column of the table. Repeatable."""
+
+
+class CalibrateOptions(ReadingOptions, total=False):
+    """These are the options of `Study.calibrate`, `Model.calibrate` and `histodg calibrate`."""
+
+    sensitivity: Annotated[float | None, Flag("SHARE")]
+    """Set the threshold for this least sensitivity on new patients, with 95% confidence. 0.9 takes
+    29 positive patients, and 0.95 takes 59. Default: the best balanced accuracy."""

@@ -1,6 +1,6 @@
 """Reads labelled cases as `histodg add` does, and scores them. No image is written to disk."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -14,21 +14,20 @@ from histodg._util.progress import counted, progress, say
 from histodg._util.wording import listing
 from histodg.analysis.subgroups import subgroups_of
 from histodg.deploy.local.cases import Cases
-from histodg.deploy.local.options import ReadingOptions
 from histodg.deploy.model import Model, Scored
 from histodg.deploy.overlap import bag_hash, patch_hash
 from histodg.deploy.prediction.feature_files import require_same_features
 from histodg.deploy.prediction.patches import PatchReader
 from histodg.deploy.prediction.reading import samples_for
 from histodg.deploy.prediction.slides import bag_of_slide
-from histodg.errors import UserError, unknown
+from histodg.errors import UserError
 from histodg.sources.add import examine
 from histodg.sources.bags.feature_files import read_bag
 from histodg.sources.entry import Entry, bullets
 from histodg.sources.images import Unreadable
 from histodg.sources.labels import map_option
 from histodg.sources.listing import origin
-from histodg.sources.names import squashed
+from histodg.sources.names import match_key
 from histodg.sources.patch_files import patch_origin, scan_patches, tidied
 from histodg.sources.reader import Input as Input
 from histodg.sources.reader import SampleTable
@@ -67,13 +66,14 @@ def scored_cases(
     model: Model,
     source: Input,
     command: list[str],
-    options: ReadingOptions,
+    options: Mapping[str, Any],
     subgroups: Sequence[str] = (),
 ) -> Iterator[tuple[Cases, ImageOf | None]]:
-    """Give the cases and, until the block ends, their patches. `command` is for advice."""
-    if odd := [name for name in options if name not in ReadingOptions.__annotations__]:
-        raise unknown("option", odd[0], ReadingOptions.__annotations__)
-    given: dict[str, Any] = dict(options)
+    """Yields the cases that `ReadingOptions` give and, until the block ends, their patches.
+
+    `command` starts the advice in messages.
+    """
+    given = dict(options)
     patch_mpp, resize = given.pop("patch_mpp", None), bool(given.pop("resize", False))
     model.card.with_scale(patch_mpp)  # It refuses a contradiction, before anything is read.
     with samples_for(model.card, source, command, given, labelled=True) as (request, samples):
@@ -107,15 +107,15 @@ def _as_cases(model: Model, read: _Read, given: Path) -> tuple[Cases, ImageOf | 
 
 
 def _class_numbers(model: Model, labels: set[str], given: Path) -> dict[str, int]:
-    own = {squashed(name): number for number, name in enumerate(model.classes)}
-    if others := sorted(label for label in labels if squashed(label) not in own):
+    own = {match_key(name): number for number, name in enumerate(model.classes)}
+    if others := sorted(label for label in labels if match_key(label) not in own):
         renaming, leaving = (map_option(others[0], to) for to in (model.classes[0], "exclude"))
         raise UserError(
             f"{given} has labels that the model does not know: {listing(others, 8)}. Its classes "
             f"are {', '.join(model.classes)}. Say what each is, as in {renaming}, or leave "
             f"it out with {leaving}."
         )
-    return {label: own[squashed(label)] for label in labels}
+    return {label: own[match_key(label)] for label in labels}
 
 
 def _tiled_as_trained(model: Model, request: ReadRequest, patch_mpp: float | None) -> ReadRequest:

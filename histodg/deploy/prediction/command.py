@@ -1,11 +1,12 @@
 """`histodg predict`, from its arguments to its files."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Unpack
 
 import pandas as pd
 
+from histodg._util.options import require_declared
 from histodg._util.outputs import require_writable
 from histodg._util.progress import counted
 from histodg.deploy.arrival import Arrival, judge_patches
@@ -16,13 +17,13 @@ from histodg.deploy.prediction.feature_files import (
     predict_features,
     slides_of_features,
 )
+from histodg.deploy.prediction.options import PredictOptions
 from histodg.deploy.prediction.patches import PatchReader, predict_patches
 from histodg.deploy.prediction.reading import samples_for
 from histodg.deploy.prediction.slide_batch import predict_slides
 from histodg.deploy.prediction.slide_results import slide_inputs, slide_targets, table_target
 from histodg.deploy.tables import write_csv
 from histodg.errors import UserError
-from histodg.sources.options import Assignments
 from histodg.sources.reader import Input, SampleTable
 from histodg.workspace import Workspace
 
@@ -70,29 +71,23 @@ def predict(
     source: Input,
     *,
     out: Path | str | None = None,
-    default_in: Path | None = None,
-    mpp: float | None = None,
-    patch_mpp: float | None = None,
-    resize: bool = False,
-    min_tissue: float | None = None,
-    bits: int | Assignments | None = None,
-    column: Assignments | None = None,
-    files: str | Path | Sequence[str | Path] | None = None,
-    sheet: str | None = None,
-    slides: Path | str | None = None,
     force: bool = False,
+    default_in: Path | None = None,
+    **options: Unpack[PredictOptions],
 ) -> Prediction:
-    """Score patches, slides or feature files. The workspace lends its plug-ins.
+    """Scores patches, slides or feature files.
 
-    Without `out`, results go to `predictions.csv` or `predictions/` in `default_in`, or nowhere.
-    `slides` is the folder of the slides that feature files were made from.
+    The workspace lends its plug-ins. Without `out`, results go to `predictions.csv` or
+    `predictions/` in `default_in`, or nowhere.
     """
+    require_declared(options, PredictOptions)
+    reading: dict[str, Any] = dict(options)
+    patch_mpp, slides = reading.pop("patch_mpp", None), reading.pop("slides", None)
+    resize, mpp = bool(reading.pop("resize", False)), reading.get("mpp")
     card = model.card if isinstance(model, Model) else read_card(model)
     card.with_scale(patch_mpp)  # It refuses a contradiction, before anything is read.
     command = ("histodg", "predict", "MODEL" if isinstance(model, Model) else str(model))
-    options: dict[str, object] = {"mpp": mpp, "min_tissue": min_tissue, "bits": bits}
-    options |= {"column": column, "files": files, "sheet": sheet}
-    with samples_for(card, source, command, options, labelled=False) as (request, samples):
+    with samples_for(card, source, command, reading, labelled=False) as (request, samples):
         if request.bits and samples.kind != "patches":
             raise UserError("--bits is only for patches. Leave it out.")
         if slides is not None and samples.kind != "bags":
@@ -119,7 +114,7 @@ def predict(
             )
             return Prediction(table, written, card.notice, arrival, table)
 
-        scales = {"mpp": mpp, "patch_mpp": patch_mpp, "min_tissue": min_tissue}
+        scales = {"mpp": mpp, "patch_mpp": patch_mpp, "min_tissue": reading.get("min_tissue")}
         scored = predict_slides(loaded, samples.given, inputs, place, force=force, **scales)
         return Prediction(scored.table, scored.files, card.notice, scored.arrival, scored.summary)
 

@@ -211,7 +211,7 @@ def _earlier(path: Path, key: str) -> _Done | None:
 
 def _digest_of(model: Model) -> str:
     """Hash a model's card, its weights, and the code of the plug-ins that it runs."""
-    card, rule = model.card, model.classifier.members[0]
+    card, rule = model.card, model.networks.members[0]
     code = [version_of(type(part)) for part in (rule, rule.backbone, model.normalizer) if part]
     code += [] if card.blueprint else [BACKBONES[card.backbone].version]
     content = hashlib.sha256(digest([card.model_dump_json(), code]).encode())

@@ -13,7 +13,7 @@ from histodg.sources import limits
 from histodg.sources.fingerprint import Tiling
 from histodg.sources.images import Unreadable, open_image, read_file
 from histodg.sources.labels import IGNORE
-from histodg.sources.names import squashed
+from histodg.sources.names import match_key
 from histodg.sources.samples import TIFF_STARTS
 from histodg.sources.slides.annotations.outlines import Points
 from histodg.sources.slides.regions import NO_CLASS, UNMAPPED, Box, Corners, Tile
@@ -176,9 +176,9 @@ class Mask:
 
     def name_within(self, domain: str, tiling: Tiling) -> None:
         """A value that --map gives a meaning in this domain alone is called DOMAIN:VALUE."""
-        mapped = set(map(squashed, tiling.classes))
+        mapped = set(map(match_key, tiling.classes))
         for key, name in self._names.items():
-            if squashed(own := f"{domain}:{name}") in mapped:
+            if match_key(own := f"{domain}:{name}") in mapped:
                 self._names[key] = own
 
     @property

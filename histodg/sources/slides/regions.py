@@ -10,7 +10,7 @@ from shapely import Geometry, affinity
 from histodg.errors import UserError
 from histodg.sources.fingerprint import Tiling
 from histodg.sources.labels import EXCLUDE, IGNORE, OTHERS, parse_map
-from histodg.sources.names import class_name, class_names, squashed
+from histodg.sources.names import class_name, class_names, match_key
 from histodg.sources.slides.annotations import UNNAMED, Annotations, Outline
 
 UNMAPPED = ""
@@ -53,10 +53,10 @@ def resolve_names(
     found: Iterable[str], tiling: Tiling, mask_values: Collection[str] = ()
 ) -> dict[str, str]:
     """What each name stands for. Until the user maps one to a class, each is its own class."""
-    given = {squashed(name): target for name, target in tiling.classes.items()}
+    given = {match_key(name): target for name, target in tiling.classes.items()}
     others = given.pop(OTHERS, None)
-    targets = {squashed(t): t for t in tiling.classes.values() if t not in (EXCLUDE, IGNORE)}
-    outside = {squashed(tiling.outside): tiling.outside} if tiling.outside else {}
+    targets = {match_key(t): t for t in tiling.classes.values() if t not in (EXCLUDE, IGNORE)}
+    outside = {match_key(tiling.outside): tiling.outside} if tiling.outside else {}
     known = _USUAL | outside | targets | given
 
     def resolve(name: str, own: str) -> str:
@@ -64,8 +64,8 @@ def resolve_names(
         if name.endswith("*"):  # QuPath takes such a class for none
             default = UNMAPPED
         if name in mask_values:  # under --map 3=1, the value 1 is not of the class 1
-            return given.get(squashed(name), IGNORE if name in BACKGROUND else default)
-        return known.get(squashed(name), default)
+            return given.get(match_key(name), IGNORE if name in BACKGROUND else default)
+        return known.get(match_key(name), default)
 
     return {name: resolve(name, own) for name, own in sorted(class_names(found).items())}
 

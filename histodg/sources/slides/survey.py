@@ -121,7 +121,7 @@ def open_slides(
 
 def _positive(classes: list[str], named: str | None) -> str | None:
     """Choose the positive class. Only the files show the classes, so a needless one is no error."""
-    if len(classes) > 2 and named and names.squashed(named) in map(names.squashed, classes):
+    if len(classes) > 2 and named and names.match_key(named) in map(names.match_key, classes):
         say(f"warning: --positive is not used: F1 is the average over the {len(classes)} classes.")
         return None
     return names.positive_class(classes, named)
@@ -207,8 +207,8 @@ def _map_names(pairs: list[tuple[Entry, Seen]], tiling: Tiling) -> dict[str, str
     drawn = {name for _, seen in pairs if not seen.of_mask for name in seen.account}
     classes = resolve_names(values | drawn, tiling, values - drawn)
     known = [*classes, OTHERS]
-    if absent := set(map(names.squashed, tiling.classes)) - set(map(names.squashed, known)):
-        typed = [name for name in tiling.classes if names.squashed(name) in absent]
+    if absent := set(map(names.match_key, tiling.classes)) - set(map(names.match_key, known)):
+        typed = [name for name in tiling.classes if names.match_key(name) in absent]
         say(f"warning: --map names {', '.join(typed)}, which no annotation file has.")
     return classes
 
