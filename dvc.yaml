@@ -66,6 +66,17 @@ stages:
     metrics:
       - metrics/summary.json: {cache: false}
 
+  fit:
+    foreach: ${models}
+    do:
+      desc: A model for use, trained on every site. `histodg auto` asks for one.
+      cmd: python -m stages.fit ${key}
+      deps: [data/watched/code, data/watched/weights, metrics/runs]
+      params: [models, dataset, algorithms, sweep, split, train, hparams, search, report]
+      outs:
+        # Not deleted before the stage runs, so that a failure leaves the last model.
+        - ${key}.safetensors: {persist: true}
+
 plots:
   - held_out:
       template: stages/scores.vl.json

@@ -67,7 +67,10 @@ report:
   select_by: null
   part: null  # all or in
   by: sample  # or group: one score a patient
-  ensemble: null  # or draws, trials
+  ensemble: null  # or draws, trials, methods
+
+# Models for `dvc repro` to fit, as in `model: Blend` for model.safetensors.
+models: {}
 
 shards:
   patches: 1000

@@ -55,7 +55,7 @@ def time_one_run(manifest: Path | None, folder: Path) -> None:
         loaded(*map(data.validation_rows, spec.training_domains)),
         loaded(data.rows[site]),
     )
-    widths = {trainer.encoder.features: "at histodg's width", 512: "with CLAM's recipe"}
+    widths = {trainer.model.width: "at histodg's width", 512: "with CLAM's recipe"}
     for width, title in reversed(widths.items()):
         started = time.process_time()
         probabilities = plain_run(*parts, len(spec.data.classes), width).numpy()

@@ -69,7 +69,9 @@ class Bench:
 
     def trainer(self, settings: Settings) -> Trainer:
         spec = plan_runs(settings, self.workspace)[0]
-        return Runner(settings, self.workspace, self.world).prepare(spec)[0]
+        trainer, _ = Runner(settings, self.workspace, self.world).prepare(spec)
+        assert isinstance(trainer, Trainer)
+        return trainer
 
     def train(self, settings: Settings) -> RunRecord:
         spec = plan_runs(settings, self.workspace)[0]

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from histodg.algorithms import register as register
+    from histodg.auto.outcome import AutoResult as AutoResult
     from histodg.deploy.card import ModelCard as ModelCard
     from histodg.deploy.export.command import Export as Export
     from histodg.deploy.local.calibration import Calibrated as Calibrated
@@ -52,6 +53,7 @@ _HOMES = {
     "ReadingOptions": "deploy.local.options",
     "EvaluateOptions": "deploy.local.options",
     "CalibrateOptions": "deploy.local.options",
+    "AutoResult": "auto.outcome",
     "Source": "sources.fingerprint",
     "Diagnosis": "diagnosis.survey",
     "Status": "sweep.status",

@@ -181,9 +181,10 @@ class ReportSettings(SettingsGroup):
     by: Literal["sample", "group"] = "sample"
     """Score each sample, or each patient or other group by the mean of its samples' probabilities.
     Selection and the domain gap stay by sample."""
-    ensemble: Literal["draws", "trials"] | None = None
+    ensemble: Literal["draws", "trials", "methods"] | None = None
     """Average the predictions of each trial's draws, or of the runs that the trials selected.
-    Reports get a row for that ensemble, and `fit` saves it."""
+    Reports get a row for that ensemble, and `fit` saves it. `methods` gives the row `Blend`, of all
+    trials of the methods that hold up at held-out sites, which `histodg fit Blend` saves."""
 
     @property
     def main_metric(self) -> Metric:
@@ -274,6 +275,9 @@ class Settings(SettingsGroup):
     """`search.NAME` gives another range, such as `{pow10: [-2, 1]}`; or `pow2`, `uniform` or
     `choice`. If the default lies outside that range, the first draw takes its middle."""
     report: ReportSettings = ReportSettings()
+    models: dict[Annotated[str, Field(pattern=r"^[A-Za-z][\w-]*$")], str] = Field(default={})
+    """`models.NAME` names a method, or `Blend`, that `dvc repro` fits and keeps as the output
+    `NAME.safetensors`."""
     shards: ShardSettings = ShardSettings()
     stream: StreamSettings = StreamSettings()
     simulator: SimulatorSettings = SimulatorSettings()

@@ -18,8 +18,8 @@ FROZEN_STEPS = 250
 BAG_STEPS = 100
 
 DEMO_METHODS = ("ERM", "CORAL", "StainAug", "Macenko")
-PATCH_METHODS = ("ERM", "CORAL", "GroupDRO", "HEDJitter", "Macenko")
-SLIDE_METHODS = ("ERM", "CORAL", "GroupDRO", "Mixup")
+PATCH_METHODS = ("ERM", "Probe", "CORAL", "GroupDRO", "HEDJitter", "Macenko")
+SLIDE_METHODS = ("ERM", "Probe", "CORAL", "GroupDRO", "Mixup")
 """No stain treatment is among them, since each would embed every slide again."""
 
 MEASURE_SETTINGS = ("report.metric", "report.select_by")

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from pandas import DataFrame
     from webdataset import WebDataset
 
+    from histodg.auto.outcome import AutoResult
     from histodg.deploy import Model
     from histodg.deploy.export.command import Export, ExportFormat
     from histodg.deploy.local.calibration import Calibrated
@@ -57,6 +58,28 @@ class Study:
         # In a queued DVC experiment, only the found workspace knows the user's own checkout.
         study.workspace = workspace
         return study
+
+    @classmethod
+    def auto(
+        cls,
+        source: str | Path | DataFrame | None,
+        *,
+        out: str | Path,
+        minutes: float | None = None,
+        name: str | None = None,
+        settings: Mapping[str, object] | None = None,
+        **options: Unpack[AddOptions],
+    ) -> AutoResult:
+        """Go from a cohort to a model in the workspace `out`, which is made or continued.
+
+        `minutes` is the time to spend, and without it the usual candidates are tried. `name` is the
+        dataset's. `settings` are written into params.yaml, by dotted name. With None as the source,
+        the workspace keeps its dataset.
+        """
+        from histodg.auto.command import run_auto
+
+        folder = Path(out).expanduser()
+        return run_auto(source, folder, minutes=minutes, name=name, settings=settings, **options)
 
     def __repr__(self) -> str:
         return f"Study({str(self.workspace.root)!r})"

@@ -21,7 +21,7 @@ from histodg.planning.robust import describe_recipe
 from histodg.planning.specs import ResolvedMethod, plan_runs
 from histodg.runs.predictions import probabilities_of, read_predictions
 from histodg.runs.store import StoredRun
-from histodg.training.loop import History
+from histodg.training.history import History
 from histodg.training.parts.combat import site_corrections
 from histodg.training.parts.t3a import prototype_logits
 from histodg.training.runner import Runner

@@ -21,8 +21,9 @@ import histodg
 from histodg import Model, UserError, load_model
 from histodg._util.git import git
 from histodg.deploy import fit
-from histodg.deploy.card import read_card, without_folders
+from histodg.deploy.card import read_card
 from histodg.deploy.fitting import training_data
+from histodg.deploy.members import without_folders
 from histodg.deploy.overlap import find_overlap, patch_hash, record_calibration
 from histodg.models import BACKBONES, Backbone, BackboneSource
 from histodg.shards.index import Location, read_index

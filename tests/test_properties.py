@@ -25,7 +25,7 @@ from histodg.shards.reader import open_reader
 from histodg.sources.images import Unreadable
 from histodg.sources.manifest import read_manifest
 from histodg.sources.slides.annotations import parse_annotations
-from histodg.training.loop import load_checkpoint, save_checkpoint
+from histodg.training.history import load_checkpoint, save_checkpoint
 
 pytestmark = pytest.mark.slow
 

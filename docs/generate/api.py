@@ -46,7 +46,15 @@ OPTIONS = (
 SECTIONS: dict[str, tuple[Component, ...]] = {
     "Studies": (histodg.Study, histodg.Slurm, histodg.UserError),
     "Options": OPTIONS,
-    "Results": (Report, Prediction, Evaluation, Calibrated, Export, *PLAIN_RESULTS),
+    "Results": (
+        histodg.AutoResult,
+        Report,
+        Prediction,
+        Evaluation,
+        Calibrated,
+        Export,
+        *PLAIN_RESULTS,
+    ),
     "Models": (
         *(histodg.load_model, Model, ModelCard, predict_folder, predict_slide, SlidePrediction),
         *(fit, load_settings),

@@ -1,5 +1,6 @@
 """Settings as runs record them, so that `--compare` can give each value rows of its own."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
@@ -57,6 +58,8 @@ def setting_of(spec: RunSpec, setting: str) -> Value | None:
         return spec.code.method[:8] if spec.backbone == "SSL" else None
     if setting not in PROTOCOL_FIELDS:
         return spec.hparams.get(setting.removeprefix("hparams."))
+    if spec.protocol.ignores(PROTOCOL_FIELDS[setting]):
+        return None
     if setting == "train.backbone" and spec.backbone in spec.method.split("+"):
         return None
     if setting == "train.views" and not spec.protocol.frozen:
@@ -88,6 +91,12 @@ def can_be_compared(setting: str) -> bool:
 def method_label(method: str) -> str:
     """Shorten the absolute path of a backbone in a method's name, as records do elsewhere."""
     return "+".join(map(shortened, method.split("+")))
+
+
+@cache
+def own_input(method: str) -> tuple[str, ...]:
+    """Returns the parts of a method's name that give it a size or a standardization of its own."""
+    return tuple(part for part in method.split("+") if re.fullmatch(r"\d+px|PerPatch", part))
 
 
 def names_its_backbone(run: RunRecord) -> bool:

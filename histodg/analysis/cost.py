@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import median
 
+from histodg.analysis.blend import BLEND
 from histodg.analysis.results import Results
 from histodg.runs.record import RunRecord
 from histodg.workspace.paths import ORIGINAL
@@ -48,6 +49,14 @@ def costs(results: Results, dataset: str) -> dict[str, TrainingCost]:
             found[method] = TrainingCost(
                 count * training, max(known, default=None), normalizes, count
             )
+    if blender := results.blenders.get(dataset):
+        members = [found[method] for method in blender.final.methods if method in found]
+        found[BLEND] = TrainingCost(
+            results.members(dataset) * sum(cost.training for cost in members),
+            sum({cost.embedding or 0 for cost in members}),
+            any(cost.normalizes for cost in members),
+            results.members(dataset) * len(members),
+        )
     return found
 
 
@@ -61,6 +70,6 @@ def _embedder(run: RunRecord) -> tuple[str, bool, str]:
 
 def seconds_a_trial(results: Results, dataset: str, methods: Sequence[str]) -> float:
     """Estimates one worker's time for another trial of these methods, with features stored."""
-    singles = dict.fromkeys(map(results.single, methods))
+    singles = dict.fromkeys(results.single(dataset, method) for method in methods)
     timings = [run.timings for method in singles for run in results.runs(dataset, method)]
     return sum(t.training + t.evaluation for t in timings) / len(results.trials(dataset))

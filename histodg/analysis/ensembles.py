@@ -27,14 +27,17 @@ def of_trials(picks: Mapping[int, Pick]) -> dict[int, Pick]:
 def as_a_trial(pick: Pick, score: Callable[[Pick], float | None]) -> float | None:
     """Gives the pseudo-value that stands for the pick's trial in an ensemble of all trials."""
     whole, members = score(pick), pick.members
-    if whole is None or len(members) < 2:
+    trials = list(dict.fromkeys(member.record.spec.trial for member in members))
+    if whole is None or len(trials) < 2:
         return whole
-    rests = (members[:place] + members[place + 1 :] for place in range(len(members)))
-    without = [score(replace(rest[0], part="all", members=rest)) for rest in rests]
+    rests = (tuple(m for m in members if m.record.spec.trial != trial) for trial in trials)
+    without = [
+        score(replace(rest[0], part="all", members=rest, recalibration=pick.recalibration))
+        for rest in rests
+    ]
     if None in without:
         return None
-    place = [member.record.spec.trial for member in members].index(pick.record.spec.trial)
-    return float(pseudo_values(whole, np.array(without))[place])
+    return float(pseudo_values(whole, np.array(without))[trials.index(pick.record.spec.trial)])
 
 
 def pseudo_values(whole: float | Floats, without: Floats) -> Floats:

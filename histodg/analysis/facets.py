@@ -12,14 +12,14 @@ from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
 from histodg._util.files import digest
-from histodg.analysis.compared import names_its_backbone, recipe_of, value_text
+from histodg.analysis.compared import names_its_backbone, own_input, recipe_of, value_text
 from histodg.hyperparameters import Value
 from histodg.migrations.runs import guess_components
 from histodg.runs.record import BACKBONE, Components, RunRecord, RunSpec
 
 MAY_DIFFER = ("dataset", "method", "data.variant", "held_out", "draw", "trial")
 """These say which cell of the table a run belongs to."""
-CHANGE_NO_SCORE = ("score_every_checkpoint", "planned_key")
+CHANGE_NO_SCORE = ("score_every_checkpoint", "planned_key", "final_step")
 RECIPE_MAY_CHANGE = (
     *("backbone", "frozen", "views", "input_size", "standardize"),
     *("steps", "eval_every", "balance_classes", "borders", "zero_head"),
@@ -86,14 +86,22 @@ def _field_facets() -> Iterator[tuple[str, Facet]]:
             facet = replace(facet, scope=_recipe)
         if name == "input_size":
             # A backbone that a method names may need another size than its neighbours'.
-            facet = replace(facet, scope=lambda run: (_recipe(run), run.backbone))
+            facet = replace(
+                facet, scope=lambda run: (_recipe(run), run.backbone, own_input(run.spec.method))
+            )
+        if name == "standardize":
+            facet = replace(facet, scope=lambda run: (_recipe(run), own_input(run.spec.method)))
+        if name == "views":  # A probe is frozen even beside methods that are fine-tuned.
+            facet = replace(facet, scope=lambda run: (_recipe(run), run.spec.protocol.frozen))
         yield _SPECIAL_FIELDS.get(path, (name, facet))
 
 
-def _field_reader(path: str) -> Callable[[RunRecord], Value]:
-    read = attrgetter(f"spec.{path}")
+def _field_reader(path: str) -> Callable[[RunRecord], Value | None]:
+    read, field = attrgetter(f"spec.{path}"), path.removeprefix("protocol.")
 
-    def value(run: RunRecord) -> Value:
+    def value(run: RunRecord) -> Value | None:
+        if run.spec.protocol.ignores(field):
+            return None
         found = read(run)
         if found is None:
             return value_text(None)
@@ -190,6 +198,6 @@ def _hparam_facet(
 
     return Facet(
         f"values of {name} for the same draw",
-        lambda run: run.spec.hparams.get(name, lacking),
+        lambda run: run.spec.hparams.get(name, None if run.spec.protocol.is_solved else lacking),
         scope,
     )

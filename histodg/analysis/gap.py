@@ -68,7 +68,7 @@ def domain_gap(results: Results, dataset: str, evidence: Evidence, method: str) 
     """
     if not results.specs[dataset].tests_new_sites:
         return None
-    method = results.single(method)
+    method = results.single(dataset, method)
     if results.by_group:
         results = results.by_sample()
         evidence = read_evidence(results, dataset, [method])

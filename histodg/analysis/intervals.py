@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from histodg.analysis.group_noise import DomainGroups, GroupNoise
 from histodg.analysis.trial_noise import TrialNoise
-from histodg.analysis.variance import LEVEL, Rows, Variance
+from histodg.analysis.variance import LEVEL, Rows, Variance, between_sites
 from histodg.targets import Floats
 
 __all__ = ["LEVEL", "Estimate", "Interval", "Panel", "margin"]
@@ -133,10 +133,10 @@ class Panel:
         wider = np.full(len(by_domain), np.nan)
         if len(self.weights) > 1:
             # Luck that a trial has in every domain does not show in the spread between them.
-            wider = np.maximum(_between(by_domain, self.weights).margin(comparisons), margins)
+            wider = np.maximum(between_sites(by_domain, self.weights).margin(comparisons), margins)
         if 1 < len(self.fold_weights) < len(self.weights):
             # Nor does it show how alike the domains are that one model was scored on.
-            between_folds = _between(self.by_fold(by_domain), self.fold_weights)
+            between_folds = between_sites(self.by_fold(by_domain), self.fold_weights)
             wider = np.maximum(between_folds.margin(comparisons), wider)
         columns = (each.tolist() for each in (by_domain @ self.weights, by_domain, margins, wider))
         return [
@@ -163,13 +163,3 @@ def margin(of_trials: Variance, of_groups: Variance, comparisons: int) -> Floats
     noise may never narrow the interval.
     """
     return np.fmax((of_trials + of_groups).margin(comparisons), of_trials.margin(comparisons))
-
-
-def _between(values: Floats, weights: Floats) -> Variance:
-    """Estimates the variance of each row's weighted mean from the spread of its values.
-
-    This is the sandwich estimator HC2. With equal weights it is the usual squared standard error.
-    """
-    deviations = values - (values @ weights)[:, None]
-    dof = max(1 / float(weights @ weights) - 1, 1)
-    return Variance(deviations**2 @ (weights**2 / (1 - weights)), np.full(len(values), dof))

@@ -21,6 +21,7 @@ def own_settings(roster: Roster, dataset: str, row: str) -> dict[str, Value | No
         for other, method in roster.rows(dataset).items()
         if not recipe_of(method)
         for run in roster.runs(dataset, other)[:1]
+        if not run.spec.protocol.is_solved
     ]
     own = _settings(runs[0]).items()
     return {name: value for name, value in own if any(n[name] != value for n in neighbours)}

@@ -11,6 +11,7 @@ from statistics import fmean
 import numpy as np
 
 from histodg.analysis import ensembles
+from histodg.analysis.blend import BLEND, Blender
 from histodg.analysis.roster import Roster
 from histodg.analysis.selection import Pick, Selector, select
 from histodg.analysis.summaries import (
@@ -123,13 +124,21 @@ class Results(Roster):
             self._require_extra_runs()
         if imported and (self.by_group or settings.ensemble):
             raise UserError("These runs have no predictions. Leave out --by and --ensemble.")
-        if settings.ensemble == "trials" and settings.selection == "oracle":
+        if settings.ensemble == "methods" and compared:
+            raise UserError(
+                f"A blend needs one value of {compared[0]}. Choose it with --where, or leave out "
+                "--ensemble methods."
+            )
+        if settings.ensemble in ("trials", "methods") and settings.selection == "oracle":
             raise UserError(
                 "Under oracle selection each trial has seen samples that the others are scored "
                 "on, so trials make no ensemble. Use --ensemble draws, or another --selection."
             )
+        self.blenders: dict[str, Blender] = {}
         for dataset in self.datasets:
-            if settings.ensemble and self.members(dataset) > 1:
+            if settings.ensemble == "methods":
+                self._add_blend(dataset)
+            elif settings.ensemble and self.members(dataset) > 1:
                 self._add_ensembles(dataset, settings.ensemble)
 
     @property
@@ -148,11 +157,25 @@ class Results(Roster):
         return Scale(measure, self.chance(dataset, None, measure.name) or 1)
 
     def members(self, dataset: str) -> int:
-        """The number of runs in an ensemble."""
+        """The number of runs in an ensemble, or of each method's in a blend."""
         return len((self.draws if self.settings.ensemble == "draws" else self.trials)(dataset))
 
     def spans_trials(self, row: str) -> bool:
-        return row in self.ensembles and self.settings.ensemble == "trials"
+        return row in self.ensembles and self.settings.ensemble != "draws"
+
+    def is_blend(self, row: str) -> bool:
+        return row == BLEND and bool(self.blenders)
+
+    def _add_blend(self, dataset: str) -> None:
+        if dataset in self.specs and (blender := Blender(self, dataset)).candidates:
+            self.blenders[dataset], self._rows[dataset][BLEND] = blender, BLEND
+            self.ensembles[BLEND] = BLEND
+
+    def single(self, dataset: str, row: str) -> str:
+        """A blend's runs are represented by those of its first candidate."""
+        if self.is_blend(row) and dataset in self.blenders:
+            return self.blenders[dataset].candidates[0]
+        return super().single(dataset, row)
 
     def _require_extra_runs(self) -> None:
         if any(run.spec.serves_selection_only for run in self.records):
@@ -200,10 +223,12 @@ class Results(Roster):
             return self._picks[key]
         if dataset in self.specs and self.specs[dataset].dealing:  # Such sites are never split.
             selector = replace(selector, part="all")
-        if self.spans_trials(method):
-            each = {
-                d: self.picks(dataset, self.single(method), d, shown) for d in self.domains[dataset]
-            }
+        if self.is_blend(method):
+            blender = self.blenders.get(dataset)
+            self._picks[key] = blender.picks(domain) if blender else {}
+        elif self.spans_trials(method):
+            single = self.single(dataset, method)
+            each = {d: self.picks(dataset, single, d, shown) for d in self.domains[dataset]}
             whole = {
                 t: pick for t, pick in each[domain].items() if all(t in e for e in each.values())
             }
@@ -280,6 +305,7 @@ class Results(Roster):
             picks = [
                 pair
                 for method in self.rows(dataset)
+                if method not in self.ensembles
                 for pair in self.picks(dataset, method, domain, metric).items()
             ]
             by_trial: dict[int, Floats] = {}

@@ -113,9 +113,9 @@ class Roster:
 
     def runs_of_trial(self, dataset: str, method: str, domain: str, trial: int) -> list[RunRecord]:
         """List the row's runs of this trial that hold `domain` out."""
-        return self._runs.get((dataset, self.single(method), domain, trial), [])
+        return self._runs.get((dataset, self.single(dataset, method), domain, trial), [])
 
-    def single(self, row: str) -> str:
+    def single(self, dataset: str, row: str) -> str:
         """Return the row of an ensemble's members, or any other row itself."""
         return self.ensembles.get(row, row)
 

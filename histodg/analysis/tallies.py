@@ -181,7 +181,7 @@ def tally_of(table: "pd.DataFrame", target: Target, *, by_group: bool = False) -
     }
     predictions = target.predictions(table)
     if isinstance(target, Classes):
-        return _class_tally(truth, predictions, codes, target.positive, shared)
+        return _class_tally(truth, predictions, codes, target, shared)
     measures = tuple(measure.name for measure in target.measures)
     own, constant = (
         np.array([target.without_each(name, truth, answers, codes) for name in measures])
@@ -214,14 +214,14 @@ def _class_tally(
     labels: Counts,
     probabilities: NDArray[np.floating],
     codes: Counts,
-    positive: int | None,
+    target: Classes,
     shared: dict[str, Any],
 ) -> ClassTally:
-    groups = shared["groups"]
-    classes, predicted = probabilities.shape[1], probabilities.argmax(1)
+    groups, positive = shared["groups"], target.positive
+    classes, predicted = probabilities.shape[1], target.called(probabilities)
     cells = (codes * classes + labels) * classes + predicted
     counts = np.bincount(cells, minlength=len(groups) * classes**2).reshape(-1, classes, classes)
-    against_rest = [(labels == target, probabilities[:, target]) for target in range(classes)]
+    against_rest = [(labels == label, probabilities[:, label]) for label in range(classes)]
     aurocs, without = zip(
         *(auroc_without_each(*one, codes, len(groups)) for one in against_rest), strict=True
     )
@@ -231,7 +231,7 @@ def _class_tally(
         ranked if one.name == "auroc" else counted_without_each(one, counts, positive)
         for one in each
     ]
-    right = predicted == labels
+    right = probabilities.argmax(1) == labels
     confidence = probabilities.max(1).astype(np.float64)
     bins = np.minimum((confidence * CALIBRATION_BINS).astype(int), CALIBRATION_BINS - 1)
     return ClassTally(

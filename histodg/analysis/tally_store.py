@@ -34,6 +34,7 @@ class TallyStore:
         self._load, self._cache = gathered.predictions, cache
         self._tallies: dict[str, Tally | None] = {}
         self._tables: dict[int, _RunTable | None] = {}
+        self._tables_kept = TABLES_KEPT
         self._names: dict[int, str] = {}
         self.absent: dict[str, None] = {}
         """The runs whose predictions were wanted and are not on this machine."""
@@ -81,16 +82,20 @@ class TallyStore:
     def _of_ensemble(self, pick: Pick) -> "pd.DataFrame | None":
         from histodg.analysis.pooled_predictions import averaged
 
+        self._tables_kept = max(self._tables_kept, len(pick.members))
         # Whole, since each trial sets another part aside.
         wanted = [replace(pick, members=()), *(replace(m, part="all") for m in pick.members)]
         found = [rows for each in wanted if (rows := self.rows(each)) is not None]
         if len(found) < len(wanted):
             return None
-        return averaged(found[0], found[1:], pick.record.target)
+        rows, target = averaged(found[0], found[1:], pick.record.target), pick.record.target
+        if pick.recalibration:
+            rows[target.prediction_columns] = pick.recalibration.apply(target.predictions(rows))
+        return rows
 
     def _table(self, record: RunRecord) -> "_RunTable | None":
         if id(record) not in self._tables:
-            if len(self._tables) == TABLES_KEPT:
+            if len(self._tables) == self._tables_kept:
                 del self._tables[next(iter(self._tables))]
             table = self._load(record)
             self._tables[id(record)] = None if table is None else _RunTable(table, record)
@@ -104,7 +109,7 @@ class TallyStore:
         if name not in self._tallies:
             found = self._cached(name, pick)
             if found is None and (rows := read()) is not None and len(rows):
-                found = tally_of(rows, pick.record.target, by_group=by_group)
+                found = tally_of(rows, pick.target, by_group=by_group)
                 if self._cache is not None:
                     with suppress(OSError):  # a read-only or full disk costs only time
                         write_bytes(self._cache / name, zlib.compress(_to_bytes(found), 1))
@@ -125,7 +130,8 @@ class TallyStore:
         if pick.members:
             samples = pick.part if pick.part == "all" else self._name(replace(pick, members=()))
             members = [self._name(replace(member, part="all")) for member in pick.members]
-            return f"v{VERSION}/ensemble-{digest([samples, members])}"
+            adjusted = [pick.recalibration.model_dump()] if pick.recalibration else []
+            return f"v{VERSION}/ensemble-{digest([samples, members, *adjusted])}"
         if id(pick.record) not in self._names:
             self._names[id(pick.record)] = pick.record.spec.key
         scores = pick.scores

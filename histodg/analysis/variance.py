@@ -32,3 +32,13 @@ class Variance:
         """Gives half an interval's width, with Bonferroni's correction for `comparisons`."""
         quantile = stdtrit(np.maximum(self.dof, 1), 1 - (1 - LEVEL) / (2 * comparisons))
         return np.where(self.dof > 0, quantile * np.sqrt(self.value), np.nan)
+
+
+def between_sites(values: Floats, weights: Floats) -> Variance:
+    """Estimates the variance of each row's weighted mean from the spread of its values.
+
+    This is the sandwich estimator HC2. With equal weights it is the usual squared standard error.
+    """
+    deviations = values - (values @ weights)[:, None]
+    dof = max(1 / float(weights @ weights) - 1, 1)
+    return Variance(deviations**2 @ (weights**2 / (1 - weights)), np.full(len(values), dof))

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
+from histodg.analysis.blend import BLEND
 from histodg.analysis.comparison import Comparison, Difference, compare
 from histodg.analysis.evidence import Evidence, read_evidence
 from histodg.analysis.forecast import Forecast, forecast_for
@@ -81,9 +82,14 @@ def judge(results: Results, dataset: str, baseline: str, own_baselines: dict[str
     }
     collapsed = [method for method, found in comparison.collapses.items() if found.count]
     choice = choose(candidates, baseline, winners, [*comparison.erratic, *collapsed])
+    featured = choice or next(iter(scores), None)
+    if dataset in results.blenders and BLEND in scores:
+        # No other row's score allows for having been chosen.
+        choice, featured = BLEND if BLEND in above_chance else None, BLEND
     if results.settings.selection == "oracle":
-        choice = None
-    featured = None if comparison.limits.withheld else choice or next(iter(scores), None)
+        choice, featured = None, next(iter(scores), None)
+    if comparison.limits.withheld:
+        featured = None
     return Verdict(
         dataset,
         baseline,
@@ -95,7 +101,7 @@ def judge(results: Results, dataset: str, baseline: str, own_baselines: dict[str
         above_chance,
         winners,
         _untrained(results, dataset),
-        fair_picks(results, dataset, list(scores)),
+        [] if featured == BLEND else fair_picks(results, dataset, list(scores)),
         choice,
         featured,
         forecast_for(results, dataset, evidence, featured) if featured else None,

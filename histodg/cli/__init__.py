@@ -6,7 +6,7 @@ import typer
 
 import histodg
 from histodg._util.program import program
-from histodg.cli import algorithms, data, models, report, sweep, workspace
+from histodg.cli import algorithms, auto, data, models, report, sweep, workspace
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -31,13 +31,14 @@ def _root(
         ),
     ] = False,
 ) -> None:
-    """Find out which domain-generalization method holds up at a new hospital, on your own data.
+    """Train a pathology model on your own cohort, and learn what it will do at a new hospital.
 
-    A domain is a hospital, a scanner or an organ. A study goes through init, add, sweep and
-    report. Then fit makes a model, and evaluate checks it at a new site.
+    `auto` does it all in one command. To compare domain-generalization methods yourself, go through
+    init, add, sweep, report and fit. A domain is a hospital, a scanner or an organ.
     """
 
 
+app.command()(auto.auto)
 app.command()(workspace.init)
 app.command()(workspace.upgrade)
 app.command()(workspace.doctor)

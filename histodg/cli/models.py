@@ -56,7 +56,7 @@ def diagnose(
 
 
 def fit(
-    method: Annotated[str, Argument(help="Such as StainAug, CORAL+Macenko or Robust.")],
+    method: Annotated[str, Argument(help="Such as Probe, CORAL+Macenko, Robust or Blend.")],
     dataset: Annotated[
         str | None,
         Option("--dataset", "-d", metavar="NAME", help="The dataset. Default: the workspace's."),
@@ -82,7 +82,9 @@ def fit(
 
     The last line of a verdict gives this command with the settings that were compared. Robust
     brings its own backbone and schedule. The hyper-parameters and checkpoint that validate best
-    are kept. The model is one file, and works without the workspace.
+    are kept. Blend averages the swept methods that hold up at held-out sites, trains them on all
+    samples, and calibrates them for a new site. The model is one file, and works without the
+    workspace.
     """
     from histodg._util.yaml_text import parse_changes
 

@@ -4,10 +4,8 @@ A model is handed on, so its card names no patient and no folder of the machine 
 """
 
 import math
-import re
-from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 from pydantic import BaseModel, computed_field, model_validator
 from safetensors import SafetensorError, safe_open
@@ -16,16 +14,18 @@ from histodg._util.progress import counted
 from histodg._util.stored import Stored
 from histodg._util.wording import listing
 from histodg.algorithms import ALGORITHMS
+from histodg.analysis.blend import BLEND
 from histodg.analysis.forecast import Forecast
+from histodg.analysis.recalibration import Recalibration
 from histodg.config import Metric
 from histodg.dataset import encoder_name, same_scale
 from histodg.deploy.familiarity import Limit
+from histodg.deploy.members import BackboneCard, Member, without_folders
 from histodg.embedding.embedder import Precision
 from histodg.errors import UserError
 from histodg.planning.methods import Method
-from histodg.runs.record import RunSpec, Scores
 from histodg.sources import limits
-from histodg.targets import MEASURES, Target, mean_defined
+from histodg.targets import MEASURES, mean_defined
 
 
 class Calibration(BaseModel):
@@ -73,40 +73,14 @@ class Calibration(BaseModel):
 
 FORMAT = 4
 NOTICE = "For research only. Not validated for diagnosis or any other clinical use."
+NOT_USABLE = "This is no usable model: it was not shown to beat chance."
 CARD_KEY = "histodg"
 SCALE_TOLERANCE = 0.02
 """Two scales that differ by less than this share are the same, as 0.499 and 0.5 µm/px are."""
 
 MOST_NAMED = 8
 
-Ensemble = Literal["draws", "trials"]
-
-
-class Member(BaseModel):
-    """One trained network, and the run that it came from."""
-
-    spec: RunSpec
-    step: int
-    validation: dict[str, Scores]
-    learnt: dict[str, Any] = {}
-    """What the target took from the training samples, such as a number's mean."""
-
-    @property
-    def target(self) -> Target:
-        return self.spec.data.target.with_statistics(self.learnt)
-
-    @model_validator(mode="after")
-    def _drop_folders_of_the_run(self) -> Self:
-        spec = self.spec
-        backbone = without_folders(spec.protocol.backbone)
-        public = {
-            "method": "+".join(map(without_folders, spec.method.split("+"))),
-            "hparams": without_folders(spec.hparams),
-            "protocol": spec.protocol.model_copy(update={"backbone": backbone}),
-        }
-        if any(value != getattr(spec, name) for name, value in public.items()):
-            self.spec = spec.model_copy(update={**public, "planned_key": spec.key})
-        return self
+Ensemble = Literal["draws", "trials", "methods"]
 
 
 class BagInput(BaseModel):
@@ -142,13 +116,15 @@ class HeldOut(BaseModel):
     overall: float | None = None
     """The domains' main scores, weighted by their precision. None before format 4."""
     forecast: Forecast | None = None
+    beats_chance: bool | None = None
+    """Whether a blend was shown to beat chance. It is None for other models."""
 
 
-class ModelCard(Member, Stored):
+class ModelCard(Member, BackboneCard, Stored):
     """What a model takes, what it learnt from, and how well it did.
 
-    `spec`, `step` and `validation` describe the run that validation chose, or an ensemble's
-    first member.
+    `spec`, `step`, `validation`, `method` and the backbone's fields describe the run that
+    validation chose, or an ensemble's first member.
     """
 
     format: int = FORMAT
@@ -159,14 +135,6 @@ class ModelCard(Member, Stored):
     """The side of a patch on the slide, where the dataset tells."""
     tile: int
     """The side in pixels at which patches were read from slides, before resizing."""
-    backbone: str
-    blueprint: dict[str, Any] | None
-    """How to build the backbone. None for one that is registered under its name."""
-    untrained: bool = False
-    """Whether the backbone began with random weights."""
-    mean: list[float]
-    std: list[float]
-    input_size: int | None
     precision: Precision = "float32"
     """The backbone computed in it during training, and does so in prediction."""
     jpeg_quality: int | None
@@ -183,14 +151,14 @@ class ModelCard(Member, Stored):
     """The ensemble's members after the first."""
     limit: Limit | None = None
     """None if the model cannot tell whether an input is unlike its training data."""
+    recalibration: Recalibration | None = None
+    """A blend's probabilities and answers were set by this, from its held-out predictions."""
     calibration: Calibration | None = None
+    """This comes on top of that, from the cases of one site."""
     held_out: HeldOut | None = None
 
     @model_validator(mode="after")
-    def _drop_folders_of_the_backbone(self) -> Self:
-        self.backbone = without_folders(self.backbone)
-        self.blueprint = without_folders(self.blueprint)
-        self.method = replace(self.method, backbone=without_folders(self.method.backbone))
+    def _drop_folders_of_the_encoder(self) -> Self:
         if self.bags:
             self.bags.encoder = without_folders(self.bags.encoder)
         return self
@@ -206,10 +174,30 @@ class ModelCard(Member, Stored):
 
     @property
     def members(self) -> list[Member]:
-        first = Member(
-            spec=self.spec, step=self.step, validation=self.validation, learnt=self.learnt
-        )
-        return [first, *self.others]
+        """Every member, each with its method and its backbone."""
+        network = BackboneCard(**{name: getattr(self, name) for name in BackboneCard.model_fields})
+        first = Member(**{name: getattr(self, name) for name in Member.model_fields})
+        return [
+            m.model_copy(
+                update={"method": m.method or self.method, "network": m.network or network}
+            )
+            for m in (first, *self.others)
+        ]
+
+    @property
+    def frozen_numbers(self) -> list[int | None]:
+        """The number of each member's frozen backbone, or None if the model holds none for it."""
+        seen: list[object] = []
+        numbers: list[int | None] = []
+        for member in self.members:
+            protocol = member.spec.protocol
+            if self.takes_pixels and (self.bags is not None or protocol.frozen):
+                if (identity := (member.network, protocol.standardize)) not in seen:
+                    seen.append(identity)
+                numbers.append(seen.index(identity))
+            else:
+                numbers.append(None)
+        return numbers
 
     @property
     def takes_pixels(self) -> bool:
@@ -217,11 +205,24 @@ class ModelCard(Member, Stored):
 
     @property
     def threshold(self) -> float | None:
-        return self.calibration.threshold if self.calibration else None
+        """The least probability that is called positive, if that is not a half."""
+        if self.calibration:
+            return self.calibration.threshold
+        positive = self.spec.data.positive_label
+        return None if positive is None or not self.class_shares else self.class_shares[positive]
+
+    @property
+    def class_shares(self) -> tuple[float, ...] | None:
+        """The shares by which a blend answers, unless it has since been calibrated at one site."""
+        return self.recalibration.shares if self.recalibration and not self.calibration else None
+
+    @property
+    def name(self) -> str:
+        return BLEND if self.ensemble == "methods" else self.spec.method
 
     @property
     def title(self) -> str:
-        return f"{self.spec.method} on {self._dataset}"
+        return f"{self.name} on {self._dataset}"
 
     @property
     def caveats(self) -> list[str]:
@@ -237,6 +238,8 @@ class ModelCard(Member, Stored):
                 f"The model's backbone, {self.backbone}, was untrained: it began with random "
                 "weights."
             )
+        if self.held_out and self.held_out.beats_chance is False:
+            caveats.append(NOT_USABLE)
         rule = self.method.rule
         if rule in ALGORITHMS and ALGORITHMS[rule].uses_test_batches:
             caveats.append(
@@ -254,7 +257,8 @@ class ModelCard(Member, Stored):
     def is_same_model(self, other: "ModelCard") -> bool:
         """Tells whether both have the same checkpoints of the same runs, and one calibration."""
         ours, theirs = ([(m.spec.key, m.step) for m in card.members] for card in (self, other))
-        return ours == theirs and self.calibration == other.calibration
+        adjustments = [(card.recalibration, card.calibration) for card in (self, other)]
+        return ours == theirs and adjustments[0] == adjustments[1]
 
     def with_scale(self, patch_mpp: float | None) -> Self:
         """Returns the card with `patch_mpp` as its scale, if it knows none.
@@ -285,8 +289,12 @@ class ModelCard(Member, Stored):
 
     def summary(self) -> str:
         """Returns what `fit` prints: what was chosen, how it validated, and the forecast."""
+        if self.ensemble == "methods":
+            return f"{self.title}: {self._method()}\n{self._held_out()}\n{self._forecast()}"
         value = self.mean_validation(self.metric)
         chosen = f"draw {self.spec.draw}, step {self.step}, validation"
+        if self.method.probe:
+            chosen = "fitted on all samples, after a validation"
         if self.ensemble:
             chosen = f"an ensemble of {len(self.members)} {self.ensemble}, with mean validation"
         advice = f"That is no estimate for a new site.\n{self._forecast()}"
@@ -301,18 +309,19 @@ class ModelCard(Member, Stored):
     def facts(self) -> list[tuple[str, str]]:
         """Returns a short model card for people, as headings and sentences."""
         data = self.spec.data
-        method, classes = self.spec.method, ", ".join(data.classes)
-        if self.takes_pixels:
-            method += f" with the backbone {self.backbone}"
-        if self.ensemble:
-            method += f", as an ensemble of {len(self.members)} {self.ensemble}"
+        classes = ", ".join(data.classes)
         if data.positive:
             classes += f"; {data.positive} is positive"
         calibration = "None. The answer is the most probable class."
         if self.calibration:
             calibration = self.calibration.describe(data.positive)
+        elif self.recalibration:
+            answer = "the class whose probability most exceeds its share of the training cohort"
+            if self.threshold is not None:
+                answer = f"{data.positive} from a probability of {self.threshold:.3g}"
+            calibration = f"Set on held-out predictions. The answer is {answer}."
         return [
-            ("Method", f"{method}."),
+            ("Method", self._method()),
             (
                 "Training data",
                 f"{self._dataset}, from {listing(self.spec.training_domains, MOST_NAMED)}.",
@@ -328,6 +337,17 @@ class ModelCard(Member, Stored):
     @property
     def _dataset(self) -> str:
         return f"{self.spec.dataset} (synthetic)" if self.spec.data.synthetic else self.spec.dataset
+
+    def _method(self) -> str:
+        if self.ensemble == "methods":
+            methods = listing((member.spec.method for member in self.members), MOST_NAMED)
+            return f"A blend of {methods}, trained on all samples."
+        method = self.spec.method
+        if self.takes_pixels:
+            method += f" with the backbone {self.backbone}"
+        if self.ensemble:
+            method += f", as an ensemble of {len(self.members)} {self.ensemble}"
+        return f"{method}."
 
     def _input(self) -> str:
         if self.bags and not self.bags.holds_encoder:
@@ -350,9 +370,12 @@ class ModelCard(Member, Stored):
         summary, value = "Overall", self.held_out.overall
         if value is None:
             summary, value = "Mean", mean_defined(by_domain.values())
+        what = "single uncalibrated networks that were trained the same way"
+        if self.ensemble == "methods":
+            what = "blends that were trained, chosen and calibrated"
         return (
             f"{summary} {MEASURES[self.metric].title} {self._text(value)} "
-            f"({listed}), of single uncalibrated networks that were trained the same way without "
+            f"({listed}), of {what} without "
             f"that {'domain' if self.spec.tests_new_sites else 'fold'}, "
             f"over {counted(self.held_out.trials, 'trial')}."
         )
@@ -391,25 +414,3 @@ def is_model(path: Path | str) -> bool:
 def require_scale(mpp: float) -> None:
     if not limits.FINEST_MPP <= mpp <= limits.COARSEST_MPP:
         raise UserError(f"µm/px must be from {limits.FINEST_MPP} to {limits.COARSEST_MPP}.")
-
-
-_OUTSIDE_PATH = re.compile(r"([^/\\]+?:)??((?:[/\\~]|\.\.[/\\]|[A-Za-z]:[/\\]).*)", re.DOTALL)
-"""A path that does not start in the workspace, perhaps after an encoder's name, as in uni:/a.pt."""
-_IN_HUB_CACHE = re.compile(r"models--([^/\\]+?)--([^/\\]+)")
-
-
-def without_folders(value: Any) -> Any:
-    """Cuts each absolute path in a JSON value down to its last name.
-
-    A copy in the Hugging Face cache, whose last name is a commit, becomes OWNER/MODEL.
-    """
-    if isinstance(value, dict):
-        return {name: without_folders(item) for name, item in value.items()}
-    if isinstance(value, list):
-        return [without_folders(item) for item in value]
-    if not isinstance(value, str) or not (match := _OUTSIDE_PATH.fullmatch(value)):
-        return value
-    prefix, path = match[1] or "", match[2]
-    if cached := _IN_HUB_CACHE.search(path):
-        return f"{prefix}{cached[1]}/{cached[2]}"
-    return prefix + re.split(r"[/\\]", path.rstrip("/\\"))[-1]

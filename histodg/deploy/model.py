@@ -109,12 +109,9 @@ class Model:
     @property
     def target(self) -> Target:
         """What the model predicts. Its `prediction_columns` name the columns of `predict`."""
-        target = self.card.target
-        return (
-            replace(target, threshold=self.card.threshold)
-            if isinstance(target, Classes)
-            else target
-        )
+        if isinstance(target := self.card.target, Classes):
+            return replace(target, threshold=self.card.threshold, shares=self.card.class_shares)
+        return target
 
     def predictions(self, scored: Scored) -> Floats:
         return scored.probabilities if self.classes else scored.logits
@@ -154,15 +151,14 @@ class Model:
     @torch.no_grad()
     def embed(self, images: Iterable[Image], advance: Advance = lambda count: None) -> Floats:
         """Returns the features of a slide's tiles, which are its bag."""
-        embedder = self.networks.embedder
-        if not (self.card.bags and embedder):
+        if not (self.card.bags and self.card.bags.holds_encoder):
             raise UserError(
                 "The model holds no encoder for slides. Give it feature files from the encoder "
                 "that made its training data."
             )
         rows = [np.zeros((0, self.card.bags.width), "f4")]
         for pixels in self.batches(images):
-            rows.append(embedder(pixels).cpu().numpy())
+            rows.append(self.networks.embed(pixels).cpu().numpy())
             advance(len(pixels))
         return np.concatenate(rows)
 
@@ -178,15 +174,18 @@ class Model:
                 f"shape {features.shape}."
             )
         logits, attention = self.networks.of_bag(torch.tensor(features))
+        known = features[:, : self.networks.first_width]
         return ScoredBag(
             logits.cpu().numpy(),
-            self.detector.distances(describe_bag(features)) if self.card.limit else None,
+            self.detector.distances(describe_bag(known)) if self.card.limit else None,
             None if attention is None else attention.cpu().numpy(),
         )
 
     def answers(self, probabilities: NDArray[np.floating]) -> NDArray[np.int64]:
-        """Returns each row's class: by the calibrated threshold, or else the most probable."""
-        return answers_at(self.card.threshold, probabilities, self.card.spec.data.positive_label)
+        """Returns each row's class: by the model's threshold, or else the most probable."""
+        target = self.target
+        assert isinstance(target, Classes)
+        return target.called(probabilities)
 
     def columns(self, scored: Scored) -> dict[str, Any]:
         """Returns a table's columns: the answer, what goes with it, and `distance` if known.
@@ -364,12 +363,12 @@ def another_model(path: Path, card: ModelCard) -> UserError:
 
 
 def _require_plugins(card: ModelCard, path: Path) -> None:
-    needed: list[tuple[Registry[Any], str | None]] = [
-        (ALGORITHMS, card.method.rule),
-        (STAINS, card.method.normalizer),
-        (BACKBONES, card.backbone if card.takes_pixels and not card.blueprint else None),
-        (POOLINGS, card.spec.protocol.pooling),
-    ]
+    needed: list[tuple[Registry[Any], str | None]] = [(STAINS, card.method.normalizer)]
+    for member in card.members:
+        assert member.method and member.network
+        needed += [(ALGORITHMS, member.method.rule), (POOLINGS, member.spec.protocol.pooling)]
+        if card.takes_pixels and not member.network.blueprint:
+            needed.append((BACKBONES, member.network.backbone))
     for registry, name in needed:
         if name and name not in registry:
             raise UserError(
@@ -390,14 +389,6 @@ def answer_in_words(answer: Mapping[str, Any]) -> str:
     if isinstance(called := answer["prediction"], str):
         return f"{called}, with probability {answer[f'p_{called}']:.2f}"
     return f"{called:.4g}"
-
-
-def answers_at(
-    threshold: float | None, probabilities: NDArray[np.floating], positive: int | None
-) -> NDArray[np.int64]:
-    if threshold is None or positive is None:
-        return np.asarray(probabilities.argmax(1))
-    return np.where(probabilities[:, positive] >= threshold, positive, 1 - positive)
 
 
 def _take(tensors: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:

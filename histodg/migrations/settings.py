@@ -107,6 +107,8 @@ def _with_missing_settings(params: str) -> str:
     for name in offered:
         if name not in known and name.partition(".")[0] not in HASHED_WHOLE:
             params = _with_setting(params, name, values.get(name))
+    if "models" not in held:  # DVC cannot do without it.
+        params = _with_setting(params, "models", {})
     return params
 
 

@@ -27,6 +27,8 @@ class Backbone(nn.Module):
 
     mean: Tensor
     std: Tensor
+    resizing: Tensor | None
+    """An export sets this matrix, which resizes one axis alike in every runtime."""
     blueprint: dict[str, Any] | None = None
     """This tells timm or transformers how to build the network without weights, for a saved model.
     """
@@ -46,6 +48,7 @@ class Backbone(nn.Module):
         self.random_layers: list[nn.Module] = []
         self.register_buffer("mean", torch.tensor(mean).view(3, 1, 1), persistent=False)
         self.register_buffer("std", torch.tensor(std).view(3, 1, 1), persistent=False)
+        self.register_buffer("resizing", None, persistent=False)
         self.eval()
         self.features = self._probe()
 
@@ -87,7 +90,9 @@ class Backbone(nn.Module):
     def prepare(self, pixels: Tensor) -> Tensor:
         """Turns 8-bit pixels, N × H × W × 3, into the network's input."""
         images = pixels.permute(0, 3, 1, 2).to(self.mean.dtype)
-        if self.input_size not in (None, images.shape[-1]):
+        if self.resizing is not None:
+            images = self.resizing.t() @ images @ self.resizing
+        elif self.input_size not in (None, images.shape[-1]):
             size = (self.input_size, self.input_size)
             images = functional.interpolate(images, size, mode="bilinear", antialias=True)
         if self.per_patch:

@@ -1,5 +1,6 @@
 """A method: an update rule, and the parts that are joined to it with +."""
 
+import re
 from dataclasses import dataclass
 
 from histodg.algorithms import ALGORITHMS
@@ -10,9 +11,13 @@ from histodg.planning.robust import ROBUST, ROBUST_PARTS
 from histodg.stain import STAINS, Normalizer
 
 ORDER_IN_NAME = (
-    *("recipe", "backbone", "tuning", "normalizer", "augmenter", "scanner", "harmonizer"),
-    *("start", "averaging", "adaptation"),
+    *("recipe", "probe", "backbone", "size", "standardize", "tuning"),
+    *("normalizer", "augmenter", "scanner", "harmonizer", "spread", "intercepts"),
+    *("balance", "start", "averaging", "adaptation"),
 )
+OF_STEPS = ("recipe", "rule", "tuning", "balance", "start", "averaging", "adaptation")
+"""A probe takes no steps, and so none of these parts."""
+OF_A_PROBE = ("spread", "intercepts")
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,18 @@ class Method:
     adaptation: str | None = None
     recipe: str | None = None
     """A recipe, such as `Robust`, supplies the parts that the method's name leaves open."""
+    probe: str | None = None
+    """A probe has the network of ERM, with a linear head that is solved for and not trained."""
+    spread: str | None = None
+    intercepts: str | None = None
+    balance: str | None = None
+    standardize: str | None = None
+    size: str | None = None
+    """A size such as `224px` takes the place of `train.input_size`."""
+
+    @property
+    def input_size(self) -> int | None:
+        return int(self.size.removesuffix("px")) if self.size else None
 
     @property
     def name(self) -> str:
@@ -43,9 +60,8 @@ class Method:
             if (part := getattr(self, role)) and part != implied.get(role)
         ]
         alone = len(extras) == 1 and (extras[0] == SSL or extras[0] in STAINS)
-        return "+".join(
-            extras if self.rule == "ERM" and (alone or self.recipe) else [self.rule, *extras]
-        )
+        implies_rule = self.rule == "ERM" and (alone or self.recipe or self.probe)
+        return "+".join(extras if implies_rule else [self.rule, *extras])
 
     @property
     def parts(self) -> list[Part]:
@@ -67,6 +83,13 @@ class Method:
                     "To compare them, list two methods."
                 )
             parts[role] = name
+        if "probe" in parts and (others := [parts[role] for role in OF_STEPS if role in parts]):
+            raise UserError(
+                f"{text} joins Probe to {others[0]}, but a probe is solved and takes no training "
+                "steps. To compare them, list two methods."
+            )
+        if "probe" not in parts and (own := [parts[role] for role in OF_A_PROBE if role in parts]):
+            raise UserError(f"{own[0]} is a part of a probe. Write Probe+{own[0]}.")
         return cls(**(ROBUST_PARTS | parts if "recipe" in parts else parts))
 
 
@@ -86,6 +109,8 @@ def _identify(word: str) -> tuple[str, str]:
             return part.role, name
     if word.lower() == ROBUST.lower():
         return "recipe", ROBUST
+    if re.fullmatch(r"[1-9]\d*px", word.lower()):
+        return "size", word.lower()
     if word.lower() in ENCODERS:
         return "backbone", word.lower()
     if "." in word or "/" in word:

@@ -7,6 +7,8 @@ from histodg.stain import ScannerAug
 
 SWAD, AVERAGED, HEAD_FIRST, LORA = "SWAD", "Averaged", "HeadFirst", "LoRA"
 SCANNER_AUG, COMBAT, T3A = "ScannerAug", "ComBat", "T3A"
+PROBE, SPREAD, SITE_INTERCEPTS, BALANCED = "Probe", "Spread", "SiteIntercepts", "Balanced"
+PER_PATCH = "PerPatch"
 
 HEAD_RATE: Space = {"head_lr": Hyperparameter(1e-3, pow10(-3.5, -2.5))}
 """Without it, the head learns at `lr`."""
@@ -28,6 +30,36 @@ class Part:
 
 
 PARTS = {
+    PROBE: Part(
+        "probe",
+        "linear model",
+        "A penalized logistic, ridge or Cox model of frozen features, or of a bag's mean.",
+        {"probe_penalty": Hyperparameter(1.0, least=1e-6)},
+        details="It takes the place of an update rule, and its backbone is always frozen. Classes "
+        "weigh alike. It is validated on the part that is set aside, and then fitted again with "
+        "that part. The penalty grows with the number of features, so `probe_penalty` is a "
+        "multiple of the usual one, and is not searched.",
+    ),
+    SPREAD: Part(
+        "spread", "for Probe on bags", "Adds each feature's deviation within the bag to its mean."
+    ),
+    SITE_INTERCEPTS: Part(
+        "intercepts",
+        "for Probe",
+        "Gives each training site an intercept, and a new site their mean.",
+        details="The intercepts absorb a site's prevalence, so that the coefficients need not "
+        "learn to recognize the site.",
+    ),
+    PER_PATCH: Part(
+        "standardize",
+        "colour treatment",
+        "Standardizes each image by its own colours, as train.standardize=patch does for all.",
+    ),
+    BALANCED: Part(
+        "balance",
+        "sampling",
+        "Draws the classes of each site equally often, as train.balance_classes does for all.",
+    ),
     SCANNER_AUG: Part(
         "scanner",
         "augmentation",

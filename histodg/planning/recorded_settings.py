@@ -46,7 +46,8 @@ def settings_of_run(settings: Settings, spec: RunSpec, backbone: str) -> dict[st
     if ROBUST in parts:
         train = with_robust_settings(settings, backbone if backbone in parts else None)
         settings = settings.model_copy(update={"train": train})
-    names = list(BY_KIND[spec.data.kind])
+    of_kind = BY_KIND[spec.data.kind]
+    names = [name for name in of_kind if not spec.protocol.ignores(name.removeprefix("train."))]
     if spec.protocol.views:
         names.append("train.views")
     if backbone.upper() == "SSL":
@@ -57,7 +58,9 @@ def settings_of_run(settings: Settings, spec: RunSpec, backbone: str) -> dict[st
         names.append("domains.folds")
     values = settings_by_name(settings)
     # Any method gains a `head_lr` once it is set.
-    for parameter in dict.fromkeys([*spec.hparams, "head_lr"]):
+    for parameter in dict.fromkeys(
+        [*spec.hparams, *([] if spec.protocol.is_solved else ["head_lr"])]
+    ):
         given = (f"hparams.{parameter}", f"search.{parameter}")
         names += [name for name in given if values.get(name) is not None]
     return {name: values[name] for name in names}

@@ -30,6 +30,7 @@ from histodg.plugins import load_plugins, version_of
 from histodg.runs.features import FeaturePart
 from histodg.runs.record import (
     BACKBONE,
+    NEEDS_BAGS,
     NEEDS_CLASSES,
     NEEDS_FEATURES,
     NEEDS_FINE_TUNING,
@@ -74,8 +75,16 @@ def bag_obstacle(method: Method, kind: str) -> str | None:
     if kind == "slides":
         return NEEDS_PATCHES if needs_pixels or method.recipe else None
     treats_images = method.normalizer or method.augmenter or method.scanner
-    needs_images = needs_pixels or treats_images or method.backbone
+    needs_images = (
+        needs_pixels or treats_images or method.backbone or method.size or method.standardize
+    )
     return NEEDS_IMAGES if needs_images and kind == "bags" else None
+
+
+def probe_protocol(protocol: Protocol) -> Protocol:
+    """Fixes each field that has no bearing on a probe at one value, so that it changes no key."""
+    fixed = {"steps": 0, "eval_every": 0, "balance_classes": False, "zero_head": False}
+    return protocol.model_copy(update=fixed | {"pooling": None, "bag_size": None})
 
 
 def bag_protocol(protocol: Protocol, train: TrainSettings) -> Protocol:
@@ -139,6 +148,12 @@ class ResolvedMethod:
                 )
         if method.recipe:
             train = with_robust_settings(settings, method.backbone)
+        if method.probe:
+            train = train.model_copy(update={"frozen": True})
+        if method.standardize:
+            train = train.model_copy(update={"standardize": "patch"})
+        if method.size:
+            train = train.model_copy(update={"input_size": method.input_size})
         backbone = method.backbone or train.backbone
         source = partial(resolve_backbone, backbone, workspace.main, train.ssl_weights)
         if method.recipe and (train.frozen or not _takes_lora(backbone, source())):
@@ -160,7 +175,7 @@ class ResolvedMethod:
         """A digest of the versions of the method's code and weights, for its runs' keys."""
         augmenter = self.method.augmenter and version_of(STAINS[self.method.augmenter])
         versions = [version_of(ALGORITHMS[self.method.rule]), augmenter, self.backbone.version]
-        if self.kind != "patches":
+        if self.kind != "patches" and not self.method.probe:
             versions.append(version_of(POOLINGS[self.train.pooling]))
         # By name too, since a recipe's name does not spell its parts out.
         parts = {n: p.version for n, p in PARTS.items() if n != SWAD and p in self.method.parts}
@@ -173,6 +188,8 @@ class ResolvedMethod:
             return reason
         if (rule.needs_classes or self.method.adaptation) and not self.has_class_logits:
             return NEEDS_CLASSES
+        if self.method.spread and self.kind == "patches":
+            return NEEDS_BAGS
         if self.frozen_steps and rule.needs_pixels:
             return NEEDS_PIXELS
         if self.frozen_steps and (self.method.tuning or self.method.start):
@@ -183,11 +200,13 @@ class ResolvedMethod:
 
     def space(self, recipe: Recipe) -> Space:
         """Return the method's hyper-parameters, for a dataset with this recipe."""
-        own = dict(HEAD_RATE if self.own_head_rate else {})
+        own = dict(HEAD_RATE if self.own_head_rate and not self.method.probe else {})
         for part in self.method.parts:
             # On a frozen backbone, each draw of ScannerAug's would have to be embedded.
             if not (self.frozen_steps and part is PARTS[SCANNER_AUG]):
                 own |= part.hyperparameters
+        if self.method.probe:
+            return own
         own |= ALGORITHMS[self.method.rule].hyperparameters
         if self.kind != "patches":
             return bag_space(own, self.train.steps)

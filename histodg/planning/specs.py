@@ -10,7 +10,7 @@ from histodg.planning.applicability import resolve_methods
 from histodg.planning.checks import check_settings
 from histodg.planning.folds import count_training_domains, final_fold, plan_folds
 from histodg.planning.frozen_space import FROZEN_CHECKPOINTS
-from histodg.planning.resolved import ResolvedMethod, bag_protocol
+from histodg.planning.resolved import ResolvedMethod, bag_protocol, probe_protocol
 from histodg.runs.fold import Fold
 from histodg.runs.record import CodeStamp, DataStamp, Protocol, RunSpec
 from histodg.shards.index import PATCHES_FILE, Description, Location, read_description
@@ -88,6 +88,8 @@ def runs_of(
     )
     if info.kind != "patches":
         protocol = bag_protocol(protocol, train)
+    if resolved.method.probe:
+        protocol = probe_protocol(protocol)
     normalization = resolved.normalization
     data = DataStamp(
         fingerprint=description.fingerprint,

@@ -1,6 +1,7 @@
 """The verdict's last answer: what would settle an open question, and what to train or to try."""
 
 from histodg._util.progress import counted
+from histodg.analysis.blend import BLEND
 from histodg.analysis.cost import seconds_a_trial
 from histodg.analysis.outlook import EVEN_ODDS, USUAL_TRIALS
 from histodg.analysis.results import Results
@@ -34,7 +35,8 @@ def what_next(results: Results, verdict: Verdict, *, has_command: bool) -> str:
             "samples. Run and judge the methods without them."
         )
     elif verdict.above_chance:
-        action = "Train no model yet, as none that could be the best is shown to beat chance."
+        which = "the blend is not" if results.blenders else "none that could be the best is"
+        action = f"Train no model yet, as {which} shown to beat chance."
     else:
         action = f"Train no model yet. {_to_try(results, verdict)}"
     return f"{settle} {action}" if settle else action
@@ -46,6 +48,8 @@ def _reason(verdict: Verdict) -> str:
     top = next(iter(scores))
     if choice == top:
         return ""
+    if choice == BLEND:
+        return ", as no other score allows for the choice among methods"
     if choice == verdict.baseline and scores[top] - scores[choice] < NEAR_TIE:
         return f", as no method leads it by {_near_tie(verdict.comparison.scale)}"
     collapses = verdict.comparison.collapses.get(top)

@@ -176,6 +176,8 @@ def _selection_bias(results: Results, verdict: Verdict) -> list[str]:
     """Gives a fairer score for a method that was picked by the very score that is shown."""
     dataset, scores, picks = verdict.dataset, verdict.comparison.scores, verdict.fair_picks
     roles, top = results.specs[dataset].roles, next(iter(scores), None)
+    if results.is_blend(str(verdict.featured)):
+        return []
     if roles and roles.test:
         unseen = results.selected_method(dataset, scores)
         if verdict.choice in (None, unseen) or unseen not in scores or unseen is None:

@@ -15,7 +15,7 @@ from histodg.dataset import SMALL_SUFFIX
 from histodg.errors import UserError
 from histodg.render.entries import case, dataset_label
 from histodg.render.table import NOTHING, Table, TableEntry, count, words
-from histodg.runs.record import RunSpec
+from histodg.runs.record import RunRecord, RunSpec
 from histodg.shards.index import Location, read_index
 from histodg.sources.fingerprint import Source
 from histodg.sources.listing import count_left_out
@@ -23,6 +23,11 @@ from histodg.targets import MEASURES
 from histodg.workspace import Workspace
 
 MOST_STRATA = 8
+PROBES = {
+    "classes": "class-weighted logistic",
+    "grades": "class-weighted proportional-odds",
+    "survival": "Cox",
+}
 LOSSES = {
     "classes": "cross-entropy",
     "grades": "cross-entropy on cumulative logits",
@@ -103,18 +108,15 @@ def methods_paragraph(results: Results, verdict: Verdict, samples: pd.DataFrame)
     """Describes the study as a paper's methods do."""
     dataset, method = verdict.dataset, str(verdict.featured)
     run = results.runs(dataset, method)[0]
-    spec, protocol, noun = run.spec, run.spec.protocol, results.sample(dataset)
+    spec, noun = run.spec, results.sample(dataset)
     patients = len(samples[samples["group"] != ""].drop_duplicates(["domain", "group"]))
     whom = f" of {counted(patients, 'patient')}" if patients else ""
     synthetic = "synthetic " if spec.data.synthetic else ""
-    encoder = f"the {'frozen' if protocol.frozen else 'fine-tuned'} backbone {run.backbone}"
-    if spec.data.kind == "bags":
-        encoder = "stored features"
-    if protocol.pooling:
-        encoder += (
-            f", with {protocol.pooling} pooling of up to {protocol.bag_size} tiles in training"
-        )
     draws, trials = len(results.draws(dataset)), len(results.trials(dataset))
+    blender = results.blenders.get(dataset) if results.is_blend(method) else None
+    trained = {
+        m: results.runs(dataset, m)[0] for m in (blender.candidates if blender else [method])
+    }
     measure, selecting = (
         MEASURES[m].title
         for m in (results.main_metric, results.selector(results.main_metric).metric)
@@ -126,17 +128,29 @@ def methods_paragraph(results: Results, verdict: Verdict, samples: pd.DataFrame)
         f"We studied {counted(len(samples), synthetic + noun)}{whom} from "
         f"{counted(samples['domain'].nunique(), 'site')}.",
         _design(spec),
-        f"{method} was trained on {encoder}, by {LOSSES.get(spec.data.target_kind, 'its loss')}, "
-        f"for {protocol.steps:,} steps of Adam.",
-        f"{_validation(spec)} The checkpoint"
-        + (f" and one of {draws} draws of the hyper-parameters were" if draws > 1 else " was")
-        + f" chosen by {selecting}, with {results.settings.selection} selection.",
+        *(_training(name, own) for name, own in trained.items()),
+        _validation(spec),
+    ]
+    if not all(own.spec.protocol.is_solved for own in trained.values()):
+        chosen = f" and one of {draws} draws of the hyper-parameters were" if draws > 1 else " was"
+        sentences.append(
+            f"The checkpoint{chosen} chosen by {selecting}, with {results.settings.selection} "
+            "selection."
+        )
+    sentences += [
         f"The study was run {counted(trials, 'time')}, each with its own seed and split.",
         f"Held-out predictions were scored by {measure}, for each {case(results, dataset)}, and "
         f"the {'sites' if spec.tests_new_sites else 'folds'}' scores were summarized by {summary}.",
         "Intervals come from the jackknife over patients.",
     ]
-    if (entrants := verdict.comparison.entrants) > 1:
+    if blender:
+        sentences.append(
+            "The blend averaged all trials of the methods that did not lag the best by two points "
+            "and two standard errors"
+            + (", and was recalibrated by a logistic model" if spec.data.classes else "")
+            + ". For each held-out fold, that was decided on the other folds alone."
+        )
+    elif (entrants := verdict.comparison.entrants) > 1:
         sentences.append(
             f"{method} was chosen among {entrants} methods by these held-out scores, and the "
             "comparisons have Bonferroni's correction."
@@ -149,6 +163,26 @@ def methods_paragraph(results: Results, verdict: Verdict, samples: pd.DataFrame)
     if version := run.environment.versions.get("histodg"):
         sentences.append(f"The runs were made with histodg {version}.")
     return " ".join(sentences)
+
+
+def _training(method: str, run: RunRecord) -> str:
+    protocol, kind = run.spec.protocol, run.spec.data.target_kind
+    encoder = f"the {'frozen' if protocol.frozen else 'fine-tuned'} backbone {run.backbone}"
+    if run.spec.data.kind == "bags":
+        encoder = "stored features"
+    if protocol.is_solved:
+        return (
+            f"{method} was a {PROBES.get(kind, 'linear')} model with a fixed L2 penalty, fitted on "
+            f"{encoder} with the validation samples included."
+        )
+    if protocol.pooling:
+        encoder += (
+            f", with {protocol.pooling} pooling of up to {protocol.bag_size} tiles in training"
+        )
+    return (
+        f"{method} was trained on {encoder}, by {LOSSES.get(kind, 'its loss')}, "
+        f"for {protocol.steps:,} steps of Adam."
+    )
 
 
 def _design(spec: RunSpec) -> str:

@@ -30,12 +30,14 @@ def protocol_lines(results: Results) -> list[str]:
     for dataset in results.datasets:
         runs = [run for run in results.records if run.spec.dataset == dataset]
         runs = [run for run in runs if not recipe_of(run.spec.method)] or runs
+        runs = [run for run in runs if not run.spec.protocol.is_solved] or runs
         if not (specs := [run.spec for run in runs]):
             continue
+        steps = listing(f"{spec.protocol.steps:,}" for spec in specs)
         lines.append(
             f"{dataset_label(results, dataset)}: "
             f"{', '.join(_network(runs))}, "
-            f"{listing(f'{spec.protocol.steps:,}' for spec in specs)} steps, "
+            f"{'' if specs[0].protocol.is_solved else f'{steps} steps, '}"
             f"{counted(len(results.draws(dataset)), 'draw')}, "
             f"{counted(len(results.trials(dataset)), 'trial')}, "
             f"split by {listing(spec.protocol.split_by for spec in specs)}"
@@ -105,7 +107,7 @@ def version_table(results: Results) -> Table:
         if results.imported:
             found = {name: found[name] for name in ("backbone", "steps", "validation_fraction")}
         else:
-            found = {name: value for name, value in found.items() if value is not None}
+            found = {n: v for n, v in found.items() if not (v is None or spec.protocol.ignores(n))}
             if spec.data.kind == "bags":
                 unused = (*ENCODING.values(), "smallest_crop", "rotate")
                 found = {name: value for name, value in found.items() if name not in unused}
@@ -192,7 +194,7 @@ def _missing(results: Results, most: int | None) -> list[str]:
 def _lone_members(results: Results) -> list[str]:
     of = results.settings.ensemble
     lone = listing(dataset for dataset in results.specs if of and results.members(dataset) < 2)
-    if not lone:
+    if not lone or of == "methods":
         return []
     return [f"An ensemble needs several {of}, and {lone} has one. Sweep with --{of} 3."]
 

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from histodg._util.files import write_json, write_text
+from histodg.analysis.blend import BLEND
 from histodg.analysis.results import Results
 from histodg.analysis.summaries import Summary
 from histodg.config import Metric, ReportSettings
@@ -20,13 +21,16 @@ from histodg.runs.collection import read_metrics_folder
 from histodg.targets import mean_defined
 
 
-def report_experiment(metrics: Path, settings: ReportSettings) -> None:
-    results = Results(read_metrics_folder(metrics), settings)
+def report_experiment(metrics: Path, settings: ReportSettings, cache: Path | None = None) -> None:
+    """Writes the files into `metrics`. `cache` is the folder of tallies that reports share."""
+    results = Results(read_metrics_folder(metrics), settings, cache=cache)
     (dataset,) = results.datasets
     tables = [domain_table(results, dataset, metric, pooled=False) for metric in results.metrics]
     notes = protocol_lines(results)
     method = results.selected_method(dataset)
-    if method and len(results.methods(dataset)) > 1:
+    if results.blenders:
+        notes.append("In summary.json, `score` is that of the blend.")
+    elif method and len(results.methods(dataset)) > 1:
         notes.append(f"In summary.json, `score` is that of {method}, which validated best.")
     scores = scores_csv(results)  # before the warnings, which name the predictions it missed
     notes += [f"Warning: {warning}" for warning in warnings(results)]
@@ -45,9 +49,12 @@ def summary(results: Results, dataset: str) -> dict[str, object]:
     """What `dvc metrics diff` and `dvc exp show` read. A score is null if there is none.
 
     `methods` holds the whole table, by name. The other keys are the same in every experiment on a
-    dataset, so that they make one column each, and describe the `method` that validated best.
+    dataset, so that they make one column each, and describe the `method` that validated best,
+    or the blend if there is one.
     """
     method = results.selected_method(dataset) or results.methods(dataset)[0]
+    if results.blenders:
+        method = BLEND
 
     def held_out(metric: Metric, domain: str | Summary = Summary.AVERAGE) -> float | None:
         return _rounded(results.scores(dataset, method, domain, metric).mean)

@@ -23,7 +23,7 @@ from histodg.render.entries import case, dataset_label
 from histodg.render.forest import Forest, ForestRow, forest_plot
 from histodg.render.pages import RowKeys
 from histodg.render.table import Table, TableEntry, score, words
-from histodg.targets import PERCENT, Target
+from histodg.targets import PERCENT, Classes, Target
 from histodg.workspace import Workspace
 
 MOST_PATIENTS_ON_A_PAGE = 1500
@@ -49,6 +49,10 @@ def for_a_paper(
     if not (trials := _out_of_fold(results, dataset, method)):
         return None
     target, label = results.specs[dataset].data.target, dataset_label(results, dataset)
+    if isinstance(target, Classes):  # A blend has its own rule for answering.
+        target = next(iter(results.picks_by_trial(dataset, method, results.main_metric).values()))[
+            0
+        ].target
     samples = samples_studied(results.specs[dataset], trials[0], workspace)
     predictions = _by_patient(f"{slug(dataset)}-predictions", trials, target, keys)
     if results.by_group:

@@ -17,7 +17,7 @@ from histodg.render.pages import RowKeys
 from histodg.runs.predictions import probabilities_of
 from histodg.shards.index import Location, read_index
 from histodg.shards.reader import Reader
-from histodg.targets import PERCENT
+from histodg.targets import PERCENT, Classes
 from histodg.workspace import Workspace
 
 PER_DOMAIN = 8
@@ -106,7 +106,9 @@ def _worst(results: Results, dataset: str, method: str, domain: str) -> list[Mis
     stacked = pd.concat(tables).filter(regex=r"^(key|group|label|p\d+)$")
     patches = stacked.groupby(["key", "group", "label"], as_index=False, observed=True).mean()
     probabilities, labels = probabilities_of(patches), patches["label"].to_numpy(np.int64)
-    predicted = probabilities.argmax(1)
+    target = next(iter(picks)).target
+    assert isinstance(target, Classes)
+    predicted = target.called(probabilities)
     order = np.argsort(probabilities[np.arange(len(labels)), labels], kind="stable")
     classes = results.specs[dataset].data.classes
     return [
@@ -116,7 +118,7 @@ def _worst(results: Results, dataset: str, method: str, domain: str) -> list[Mis
             patches["group"].iloc[row],
             classes[labels[row]],
             classes[predicted[row]],
-            float(probabilities[row].max()),
+            float(probabilities[row, predicted[row]]),
         )
         for row in order[(predicted != labels)[order]][:PER_DOMAIN]
     ]

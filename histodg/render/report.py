@@ -67,7 +67,8 @@ class Report:
     def _chapter(
         self, dataset: str, named: str | None, usual: dict[str, object], fit: FitCommand | None
     ) -> Chapter:
-        results, baseline = self.results, named or "ERM"
+        results, methods = self.results, self.results.rows(dataset).values()
+        baseline = named or ("Probe" if "Probe" in methods and "ERM" not in methods else "ERM")
         pairs = {}
         if results.compared:
             specs = (run.spec for run in results.records if run.spec.dataset == dataset)
@@ -78,7 +79,9 @@ class Report:
         else:
             baseline = method_label(baseline)
         pairs |= {
-            row: single for row, single in results.ensembles.items() if row in results.rows(dataset)
+            row: single
+            for row, single in results.ensembles.items()
+            if row in results.rows(dataset) and not results.is_blend(row)
         }
         verdict, command = judge(results, dataset, baseline, pairs), None
         if fit and verdict.choice:

@@ -58,7 +58,12 @@ def _how_scored(results: Results, dataset: str) -> list[str]:
     notes = []
     if results.by_group:
         notes.append(f"Validation is by {results.sample(dataset)}.")
-    if results.ensembles.keys() & results.rows(dataset).keys():
+    if blender := results.blenders.get(dataset):
+        notes.append(
+            f"Blend averages all trials of {listing(blender.final.methods, 8)}. On each fold it is "
+            "scored as the other folds would have chosen and calibrated it."
+        )
+    elif results.ensembles.keys() & results.rows(dataset).keys():
         count, of = results.members(dataset), results.settings.ensemble
         notes.append(f"An ensemble averages {count} {of}, and has no validation score.")
         if of == "trials":

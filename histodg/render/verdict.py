@@ -307,7 +307,7 @@ def _by_setting(results: Results, verdict: Verdict) -> str:
     changes = []
     if results.compared:
         changes.append(f"changing {' and '.join(results.compared)}")
-    if results.ensembles:
+    if results.ensembles and not results.blenders:
         changes.append("an ensemble")
     return f" Within each method, {' or '.join(changes)} {effect}."
 

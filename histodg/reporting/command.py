@@ -27,7 +27,7 @@ from histodg.render.report import Report
 from histodg.reporting.subgroups import keys_by_subgroup
 from histodg.runs.collection import Gathered
 from histodg.runs.record import RunSpec
-from histodg.sweep.fit_command import fit_command
+from histodg.sweep.fit_command import blend_command, fit_command
 from histodg.sweep.history import backbone_paths
 from histodg.sweep.reporting import ReportOptions
 from histodg.workspace import Workspace
@@ -238,12 +238,15 @@ def _report(
 def _fit_command(
     workspace: Workspace, settings: Settings, results: Results, dataset: str, row: str
 ) -> tuple[str, list[str]]:
-    command, warnings = fit_command(workspace, settings, results, dataset, results.single(row))
+    if results.is_blend(row):
+        return blend_command(workspace, settings, results, dataset)
+    single = results.single(dataset, row)
+    command, warnings = fit_command(workspace, settings, results, dataset, single)
     if results.spans_trials(row) and (trials := results.members(dataset)) != settings.sweep.trials:
         command += f" -S sweep.trials={trials}"
     if row in results.ensembles:
         command += f" --ensemble {results.settings.ensemble}"
-    elif settings.report.ensemble:
+    elif settings.report.ensemble in ("draws", "trials"):
         # `fit` follows params.yaml, which asks for ensembles although a single network won.
         command += " -S report.ensemble=null"
     return command, warnings

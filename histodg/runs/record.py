@@ -39,11 +39,18 @@ Part = Literal["all", "in", "out"]
 NEEDS_PIXELS = "needs pixels, and train.frozen leaves only features"
 NEEDS_FINE_TUNING = "changes how a backbone is fine-tuned, and here there are only features"
 NEEDS_FEATURES = "works on stored features, and train.frozen is false"
+NEEDS_BAGS = "describes a slide's bag of features, and here a sample is a patch"
 NEEDS_TWO_DOMAINS = "needs two training domains, and there is only one"
 NEEDS_CLASSES = "needs unordered classes, and this dataset has another kind of target"
 
 LONGEST_DOMAIN_LIST = 160
 """The most characters of domains in a run's name, which must fit a file system's 255 characters."""
+
+
+NOT_OF_A_PROBE = (
+    *("frozen", "steps", "eval_every", "balance_classes", "zero_head"),
+    *("pooling", "bag_size"),
+)
 
 
 class Protocol(BaseModel):
@@ -52,6 +59,7 @@ class Protocol(BaseModel):
     backbone: str
     """`train.backbone`. A method that names its own, as SSL does, overrides it."""
     steps: int
+    """This and `eval_every` are 0 for a probe, which is solved in one go."""
     eval_every: int
     split_by: Literal["group", "patch"]
     validation_fraction: float
@@ -70,6 +78,14 @@ class Protocol(BaseModel):
     pooling: str | None = None
     """This and `bag_size` are set only where a sample is a bag."""
     bag_size: int | None = None
+
+    @property
+    def is_solved(self) -> bool:
+        return self.steps == 0
+
+    def ignores(self, field: str) -> bool:
+        """Tells whether this is a probe's protocol, and the field has no bearing on a probe."""
+        return self.is_solved and field in NOT_OF_A_PROBE
 
 
 class DataStamp(BaseModel):
@@ -122,6 +138,8 @@ class RunSpec(BaseModel):
     hparams: dict[str, Value]
     score_every_checkpoint: bool = False
     """Whether held-out domains are scored at all checkpoints, for leave-one-domain-out."""
+    final_step: int | None = Field(default=None, exclude_if=lambda step: step is None)
+    """If this is set, the validation samples train too, and the run stops at this step."""
     protocol: Protocol
     data: DataStamp
     code: CodeStamp

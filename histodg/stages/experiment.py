@@ -1,6 +1,7 @@
 """The stages of dvc.yaml. Each imports what it needs when it runs: torch takes seconds."""
 
 import os
+import sys
 
 from histodg._util.progress import say
 from histodg.config import Settings, describe_defaults
@@ -79,4 +80,15 @@ def report(workspace: Workspace, settings: Settings) -> None:
     """Print the table of held-out scores, and write it with the summary and the curves."""
     from histodg.render.experiment import report_experiment
 
-    report_experiment(workspace.metrics, settings.report)
+    report_experiment(workspace.metrics, settings.report, workspace.local / "tallies")
+
+
+@as_stage
+def fit(workspace: Workspace, settings: Settings) -> None:
+    """Fit the method that `models` gives for the name on the command line, and save it."""
+    from histodg.deploy.fitting import final_runs
+
+    name = sys.argv[1]
+    model = final_runs.fit(settings.models[name], settings, workspace)
+    model.save(workspace.root / f"{name}.safetensors", force=True)
+    print(model.card.summary())

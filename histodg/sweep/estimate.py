@@ -23,6 +23,7 @@ from histodg.sweep.leases import Devices
 from histodg.sweep.request import SweepRequest
 from histodg.training.evaluation import GROUP_SIZE
 from histodg.training.fold_samples import FoldSamples
+from histodg.training.probe import ProbeTrainer
 from histodg.training.runner import Runner
 from histodg.workspace import Workspace
 
@@ -89,6 +90,8 @@ def describe_cost(workspace: Workspace, request: SweepRequest, workers: int | No
 def cost_of(runner: Runner, specs: list[RunSpec]) -> Estimate:
     """Time one run, and scale the others by the patches that they train on and score."""
     trainer, index = runner.prepare(specs[0])
+    if isinstance(trainer, ProbeTrainer):
+        return _cost_of_probes(trainer, specs)
     data, numbers = trainer.data, count()
     with closing(data):
         batch = data.batch(0)
@@ -121,6 +124,17 @@ def cost_of(runner: Runner, specs: list[RunSpec]) -> Estimate:
         results += 2 * (RECORD_BYTES + SCORE_BYTES * scores + PREDICTION_BYTES * predictions)
         results += weights if runner.settings.train.keep_weights else 0
     return Estimate(seconds, results, checkpoint)
+
+
+def _cost_of_probes(trainer: ProbeTrainer, specs: list[RunSpec]) -> Estimate:
+    """Times one fit. A run has two, and scoring is quick beside them."""
+    with closing(data := trainer.data):
+        started = time.perf_counter()
+        trainer.fit([data.rows[domain] for domain in data.fold.training])
+        seconds = 2 * (time.perf_counter() - started)
+    held_out = sum(len(data.rows[domain]) for domain in data.fold.held_out)
+    results = 2 * (RECORD_BYTES + PREDICTION_BYTES * held_out)
+    return Estimate(len(specs) * seconds, len(specs) * results, 0)
 
 
 def _batch(spec: RunSpec) -> int:

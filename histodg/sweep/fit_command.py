@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from histodg._util.private_paths import is_shortened
 from histodg._util.yaml_text import yaml_value
+from histodg.analysis.blend import BLEND
 from histodg.analysis.results import Results
 from histodg.config import Settings
 from histodg.defaults import DEMO
@@ -39,7 +40,9 @@ class SweptSettings:
         batch, runs = latest_batch(workspace, dataset)
         is_recipe = ROBUST.lower() in method.lower().split("+")
         was_compared = any(ROBUST in run.spec.method.split("+") for run in runs)
-        starts = ("domains.",) if is_recipe and not was_compared else OF_A_FIT
+        starts: tuple[str, ...] = ("domains.",) if is_recipe and not was_compared else OF_A_FIT
+        if method.lower() == BLEND.lower():
+            starts = (*OF_A_FIT, "algorithms", "report.summary", "report.by")
 
         def decides(name: str) -> bool:
             return name.startswith(starts) and name not in MACHINE_SETTINGS
@@ -97,6 +100,26 @@ def fit_command(
                 "Records do not keep absolute paths."
             )
     return shlex.join(words), warnings
+
+
+def blend_command(
+    workspace: Workspace, settings: Settings, results: Results, dataset: str
+) -> tuple[str, list[str]]:
+    """Returns the command that fits the report's blend, with the settings of all its candidates."""
+    methods, options, warnings = results.blenders[dataset].candidates, dict[str, str](), []
+    for method in methods:
+        command, own = fit_command(workspace, settings, results, dataset, method)
+        words = shlex.split(command)[3:]
+        options |= dict(zip(words[1::2], words[::2], strict=True))
+        warnings += own
+    usual = settings.changed({"dataset": dataset})
+    swept = SweptSettings.of(workspace, dataset, BLEND).changes
+    if {*methods} != {*usual.algorithms} or {*methods} != {*usual.changed(swept).algorithms}:
+        options[f"algorithms=[{','.join(methods)}]"] = "-S"
+    if (trials := results.members(dataset)) != usual.changed(swept).sweep.trials:
+        options[f"sweep.trials={trials}"] = "-S"
+    words = [word for value, flag in options.items() for word in (flag, value)]
+    return shlex.join(["histodg", "fit", BLEND, *words]), warnings
 
 
 def _fewest_changes(

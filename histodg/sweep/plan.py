@@ -58,7 +58,13 @@ class Sweep(Stored):
 
     def params_of(self, experiment: Experiment) -> str:
         """Returns the text of the params.yaml that runs this experiment alone."""
-        return edit_params(self.params, _changes_of(experiment))
+        changes = _changes_of(experiment)
+        # A model and a blend are of the whole study, and not of one method's experiment.
+        if self.settings.models:
+            changes["models"] = {}
+        if self.settings.report.ensemble == "methods":
+            changes["report.ensemble"] = None
+        return edit_params(self.params, changes)
 
     def settings_of(self, experiment: Experiment) -> Settings:
         return self.settings.changed(_changes_of(experiment))

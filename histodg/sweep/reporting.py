@@ -36,8 +36,9 @@ class ReportOptions(RunFilters, total=False):
     """Score all of a held-out domain, or 80% as DomainBed does. Default: `report.part`."""
     by: Literal["sample", "group", "patient"] | None
     """Score each patch or slide, or each patient once. Default: `report.by`."""
-    ensemble: Literal["draws", "trials", "none"] | None
-    """Add a row for each method's ensemble. Default: `report.ensemble`."""
+    ensemble: Literal["draws", "trials", "methods", "none"] | None
+    """Add a row for each method's ensemble, or with `methods` one for their blend. Default:
+    `report.ensemble`."""
     subgroup: Annotated[Names | None, Flag("COLUMN")]
     """Also score each value of this column of the table, such as `sex`. Repeatable.
 

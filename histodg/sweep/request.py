@@ -63,6 +63,7 @@ FROZEN_SETTINGS: dict[str, object] = {
     "algorithms": [
         *(method for method in PAPER_METHODS if method != "SSL"),
         *("Fish", "Fishr", "IB_IRM", "RDM", "HEDJitter", "RandStainNA", "Reinhard", "ERM+SWAD"),
+        "Probe",
     ],
     "sweep.draws": 3,
     "sweep.trials": 3,
@@ -78,7 +79,7 @@ SLIDES_SETTINGS: dict[str, object] = {
             for method in PAPER_METHODS
             if method not in ("SSL", "StainAug", "Macenko", "ARM")
         ),
-        *("Fish", "Fishr", "IB_IRM", "RDM"),
+        *("Fish", "Fishr", "IB_IRM", "RDM", "Probe"),
     ],
     # A few dozen validation slides cannot tell draws apart.
     "sweep.draws": 1,

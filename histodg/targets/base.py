@@ -55,6 +55,8 @@ class Target(ABC):
     """These measures are only reported. No run is selected by them."""
     needed_stratum: ClassVar[int | None] = None
     """A fold cannot be scored without samples of this stratum. For survival, it is the events."""
+    prior_variance: ClassVar[float] = 1
+    """Before it sees any label, a probe takes each of its outputs to vary about this much."""
 
     @classmethod
     def of(cls, described: Described) -> Self:
@@ -114,6 +116,10 @@ class Target(ABC):
     @abstractmethod
     def losses(self, outputs: Tensor, truth: Tensor) -> Tensor:
         """Returns each sample's loss. The last axis of `outputs` is the head's, and is dropped."""
+
+    def probe_loss(self, outputs: Tensor, truth: Tensor, weights: Tensor) -> Tensor:
+        """Returns the negative log-likelihood that a probe minimizes, over all samples at once."""
+        return (weights * self.losses(outputs, truth)).sum()
 
     def predict(self, outputs: Tensor) -> Tensor:
         """Turns rows of the head's outputs into predictions."""

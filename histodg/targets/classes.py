@@ -158,6 +158,8 @@ class Classes(Target):
     positive: int | None
     threshold: float | None = None
     """The least probability that a calibrated model calls positive."""
+    shares: Sequence[float] | None = None
+    """Without a threshold, the answer is the class whose probability most exceeds its share."""
 
     @classmethod
     def of(cls, described: Described) -> Self:
@@ -201,9 +203,9 @@ class Classes(Target):
         return [f"p{label}" for label in range(len(self.names))]
 
     def called(self, predictions: Probabilities) -> NDArray[np.int64]:
-        """Returns each row's class: by the threshold, or else the most probable."""
+        """Returns each row's class: by the threshold or the shares, or else the most probable."""
         if self.threshold is None or self.positive is None:
-            return np.asarray(predictions.argmax(1))
+            return np.asarray((predictions / self.shares if self.shares else predictions).argmax(1))
         is_positive = predictions[:, self.positive] >= self.threshold
         return np.where(is_positive, self.positive, 1 - self.positive)
 
@@ -240,7 +242,9 @@ class Classes(Target):
         return np.unique(truth).tolist() if self.positive is None else [self.positive]
 
     def measure(self, name: str, truth: Labels, predictions: Probabilities) -> float | None:
-        return self.class_measure(name).of(truth, predictions, self.positive)
+        if not (measure := self.class_measure(name)).needs_probabilities:
+            predictions = np.eye(len(self.names))[self.called(predictions)]
+        return measure.of(truth, predictions, self.positive)
 
     def without_each(
         self, name: str, truth: Labels, predictions: Probabilities, groups: NDArray[np.integer]
@@ -248,7 +252,7 @@ class Classes(Target):
         if (measure := self.class_measure(name)).needs_probabilities:
             return super().without_each(name, truth, predictions, groups)
         by_group = np.zeros((groups.max() + 1, len(self.names), len(self.names)), np.int64)
-        np.add.at(by_group, (groups, truth, predictions.argmax(1)), 1)
+        np.add.at(by_group, (groups, truth, self.called(predictions)), 1)
         return measure.of_confusion(by_group.sum(0) - by_group, self.positive)
 
     def class_measure(self, name: str) -> ClassMeasure:

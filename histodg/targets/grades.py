@@ -34,6 +34,7 @@ class Grades(Classes):
     measures: ClassVar[Sequence[ClassMeasure]] = (KAPPA, *Classes.measures)
     default_measures: ClassVar[Sequence[str]] = ("kappa", "accuracy")
     has_class_logits: ClassVar[bool] = False
+    prior_variance: ClassVar[float] = 0.5
 
     @property
     def description(self) -> str:

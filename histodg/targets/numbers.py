@@ -61,6 +61,7 @@ class Number(Target):
         Measure(name="pearson", title="Pearson correlation", lowest=-1),
         unbounded("r2", "R²"),
     )
+    prior_variance: ClassVar[float] = 0.4
 
     mean: float = 0
     deviation: float = 1
@@ -105,6 +106,10 @@ class Number(Target):
     def losses(self, outputs: Tensor, truth: Tensor) -> Tensor:
         standardized = ((truth - self.mean) / self.deviation).to(outputs.dtype)
         return _huber(abs(outputs[..., 0] - standardized))
+
+    def probe_loss(self, outputs: Tensor, truth: Tensor, weights: Tensor) -> Tensor:
+        """Returns half the sum of squared errors, as in ridge regression."""
+        return (weights * (outputs[:, 0] - (truth - self.mean) / self.deviation) ** 2).sum() / 2
 
     def predict(self, outputs: Tensor) -> Tensor:
         return self.mean + self.deviation * outputs

@@ -53,6 +53,7 @@ class Survival(Target):
         Measure(name="integrated_brier", title="integrated Brier score", higher_is_better=False),
     )
     needed_stratum: ClassVar[int] = 1
+    prior_variance: ClassVar[float] = 0.6
 
     ends: Sequence[float] = ()
     """The time at which each interval ends."""
@@ -103,6 +104,16 @@ class Survival(Target):
         survived, failed = _outcomes(truth, starts, ends)
         surprise_of_surviving = logits.logaddexp(logits.new_zeros(()))
         return (surprise_of_surviving * (survived | failed) - logits * failed).sum(-1)
+
+    def probe_loss(self, outputs: Tensor, truth: Tensor, weights: Tensor) -> Tensor:
+        """Returns Cox's negative partial log-likelihood, with Breslow's rule for tied times."""
+        order = truth[:, 0].argsort(descending=True, stable=True)
+        risks, weights, (times, events) = outputs[order, 0], weights[order], truth[order].T
+        last_of_tie = times.unique_consecutive(return_counts=True)[1]
+        last_of_tie = (last_of_tie.cumsum(0) - 1).repeat_interleave(last_of_tie)
+        at_risk = (risks + weights.log()).logcumsumexp(0)[last_of_tie]
+        # The likelihood ignores a shift of all risks. The last term keeps their mean at zero.
+        return (weights * events * (at_risk - risks)).sum() + len(risks) * risks.mean() ** 2 / 8
 
     def predict(self, outputs: Tensor) -> Tensor:
         """Gives the risk, the probability of outliving each interval, and the intervals' ends.

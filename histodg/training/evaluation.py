@@ -1,6 +1,6 @@
 """Scoring each sample exactly once, in groups that do not depend on the number of processes."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain, pairwise
 
 import numpy as np
@@ -36,8 +36,13 @@ class Evaluator:
         data: RunRows,
         predict: Callable[[Tensor], Tensor],
         adapt: Callable[[Tensor], Tensor] = lambda outputs: outputs,
+        inputs: Callable[[Sequence[Rows]], Iterator[Tensor]] | None = None,
     ) -> None:
-        """`predict` maps each input to a row, and `adapt` a whole domain's rows to outputs."""
+        """`predict` maps each input to a row, and `adapt` a whole domain's rows to outputs.
+
+        `inputs` yields the inputs of each group of samples. By default they are unaugmented.
+        """
+        self._inputs = inputs or data.unaugmented
         self.data, self.predict, self.adapt = data, predict, adapt
         self.fold, self.target = data.fold, data.target
         self._depends_on_batch = ALGORITHMS[Method.parse(data.spec.method).rule].uses_test_batches
@@ -126,7 +131,7 @@ class Evaluator:
         groups = [(d, batch) for d, members in rows.items() for batch in self._batches(members)]
         world = self.data.world
         mine = [groups[number][1] for number in world.share(len(groups))]
-        results = [self.predict(samples).float() for samples in self.data.unaugmented(mine)]
+        results = [self.predict(samples).float() for samples in self._inputs(mine)]
         shares = world.gather_objects([result.cpu() for result in results])
         gathered: dict[str, list[Tensor]] = {domain: [] for domain in rows}
         for (domain, _), result in zip(groups, chain(*shares), strict=True):

@@ -28,6 +28,8 @@ class FoldSamples:
     A domain that is held out in turn has such a part too, which only oracle selection looks at.
     """
     warnings: list[str]
+    trains_on_all: bool = False
+    """Whether the parts that are set aside train too."""
 
     @classmethod
     def of(cls, spec: RunSpec, samples: pd.DataFrame) -> "FoldSamples":
@@ -52,10 +54,11 @@ class FoldSamples:
             aside[own] = split.aside
             if split.warning and name not in fold.held_out:
                 warnings.append(split.warning)
-        return cls(sites, rows, aside, warnings)
+        return cls(sites, rows, aside, warnings, spec.final_step is not None)
 
     def training(self, domain: str) -> Rows:
-        return self.rows[domain][~self.aside[self.rows[domain]]]
+        rows = self.rows[domain]
+        return rows if self.trains_on_all else rows[~self.aside[rows]]
 
     def validation(self, domain: str) -> Rows:
         return self.rows[domain][self.aside[self.rows[domain]]]

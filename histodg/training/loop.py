@@ -1,111 +1,28 @@
-"""Trains one run by the protocol, and keeps the checkpoint from which it resumes."""
+"""Trains one run by the protocol, step by step."""
 
-import errno
-import io
 import math
 import time
-import zipfile
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from functools import partial
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from histodg._util.files import write_bytes
 from histodg._util.progress import progress, say, show_validation
-from histodg.algorithms import ALGORITHMS, Learner
+from histodg.algorithms import ALGORITHMS, Algorithm, Learner
 from histodg.algorithms.base import sample_losses
 from histodg.planning.parts import AVERAGED, SWAD
 from histodg.planning.specs import ResolvedMethod
-from histodg.runs.record import Averaging, Checkpoint, Timings, best_checkpoint
-from histodg.targets import MEASURES, Target
+from histodg.runs.record import Averaging, Checkpoint
 from histodg.training.evaluation import Diverged, Evaluator
+from histodg.training.history import History, Outcome, load_checkpoint, save_checkpoint
 from histodg.training.machine_use import MachineUse
-from histodg.training.parts.swad import RunningMean, Swad, Weights
+from histodg.training.parts.swad import RunningMean, Swad
 from histodg.training.parts.t3a import Prototypes
 from histodg.training.rows import Encoder, RunRows
-
-
-@dataclass
-class History:
-    checkpoints: list[Checkpoint] = field(default_factory=list)
-    weights: dict[int, Weights] = field(default_factory=dict)
-    """These are the weights, by step, of the checkpoints that are best by some measure."""
-    predictions: dict[int, dict[str, Tensor]] = field(default_factory=dict)
-    """The predictions are kept by step, and then by held-out domain."""
-    timings: Timings = field(default_factory=Timings)
-
-    @property
-    def step(self) -> int:
-        return self.checkpoints[-1].step if self.checkpoints else 0
-
-    def chosen(self, target: Target) -> Checkpoint | None:
-        """Returns the best checkpoint by the first of the target's measures that is defined."""
-        each = (best_checkpoint(self.checkpoints, metric) for metric in target.default_measures)
-        return next(filter(None, each), None)
-
-    def add(self, checkpoint: Checkpoint, weights: Weights) -> None:
-        self.checkpoints.append(checkpoint)
-        wanted = {best.step for m in MEASURES if (best := best_checkpoint(self.checkpoints, m))}
-        self.weights = {step: kept for step, kept in self.weights.items() if step in wanted}
-        if checkpoint.step in wanted:
-            self.weights[checkpoint.step] = {n: t.to("cpu", copy=True) for n, t in weights.items()}
-
-    def state_dict(self) -> dict[str, Any]:
-        return {
-            **vars(self),
-            "checkpoints": [checkpoint.model_dump() for checkpoint in self.checkpoints],
-            "timings": self.timings.model_dump(),
-        }
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.checkpoints = [Checkpoint(**fields) for fields in state["checkpoints"]]
-        self.weights, self.predictions = state["weights"], state["predictions"]
-        self.timings = Timings(**state["timings"])
-
-
-def save_checkpoint(path: Path, state: dict[str, Any]) -> None:
-    # Through memory, since torch's own writer reports a full disk as an unnamed RuntimeError.
-    buffer = io.BytesIO()
-    torch.save({**state, "release": version("histodg")}, buffer)
-    write_bytes(path, buffer.getbuffer())
-
-
-def load_checkpoint(path: Path) -> dict[str, Any] | None:
-    """Returns None if there is none to trust. Starting again leads to the same result."""
-    if not path.is_file():
-        return None
-    problem = "is damaged"
-    try:
-        # torch.load does not verify the archive's checksums.
-        with zipfile.ZipFile(path) as archive:
-            if archive.testzip() is None:
-                state: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)
-                if state.get("release") == version("histodg"):
-                    return state
-                problem = "was written by another release"
-    except (zipfile.BadZipFile, zlib.error, RuntimeError, EOFError, ValueError):
-        pass
-    except OSError as error:
-        # A damaged offset makes zipfile seek to a negative position.
-        if error.errno != errno.EINVAL:
-            raise
-    say(f"{path} {problem}, so this run starts again.")
-    return None
-
-
-@dataclass(frozen=True)
-class Outcome:
-    history: History
-    diverged: bool
-    averaging: Averaging | None
-    warnings: list[str]
 
 
 # No methods of Trainer: in a cycle of references, a run's networks would outlive it by many runs.
@@ -163,6 +80,10 @@ class Trainer:
         if method.averaging == AVERAGED:
             self.mean = RunningMean(self._steps_in("average_after_share") + 1)
 
+    @property
+    def model(self) -> Algorithm:
+        return self.learner.model
+
     def run(self, checkpoint_file: Path) -> Outcome:
         self._resume(checkpoint_file)
         diverged, averaging, warnings = False, None, []
@@ -199,7 +120,10 @@ class Trainer:
         return self.learner.step(samples, labels, *draws)
 
     def _train(self, checkpoint_file: Path) -> None:
-        steps, every = self.spec.protocol.steps, self.spec.protocol.eval_every
+        steps, every = (
+            self.spec.final_step or self.spec.protocol.steps,
+            self.spec.protocol.eval_every,
+        )
         batches = self.data.batches(range(self.history.step, steps))
         saved = time.monotonic()
         with progress(self.spec.name, steps, self.history.step, self.world.rank == 0) as advance:
@@ -239,6 +163,8 @@ class Trainer:
             step=step, losses=losses, validation=validation, leave_fold_out=leave_fold_out
         )
         show_validation(checkpoint.mean_validation)
+        if self.spec.final_step:  # Its validation samples have trained, so they choose nothing.
+            self.history.checkpoints.clear()
         self.history.add(checkpoint, self.learner.trained_weights())
         return checkpoint
 
@@ -254,10 +180,7 @@ class Trainer:
             # Training goes on: the held-out domain has no say in it.
             self._unscorable.add(checkpoint.step)
             return
-        checkpoint.held_out = {d: self.evaluator.score_parts(d, p) for d, p in predicted.items()}
-        if not self.spec.serves_selection_only:
-            tensors = {domain: torch.from_numpy(p) for domain, p in predicted.items()}
-            self.history.predictions[checkpoint.step] = tensors
+        self.history.add_held_out(checkpoint, predicted, self.evaluator)
 
     def _adopt_average(self, swad: Swad) -> Averaging:
         span, curve = swad.result(), self.history.checkpoints

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from histodg._util.files import seed_from
 from histodg.algorithms.distributed import World
+from histodg.planning.methods import Method
 from histodg.planning.resolved import ResolvedMethod
 from histodg.runs.record import RunSpec
 from histodg.shards.index import Index
@@ -68,12 +70,16 @@ class RunRows(ABC):
         if spec.dealing:
             shuffled = np.random.default_rng(0).permutation(training)
             self.training_parts = np.array_split(shuffled, min(self.fold.slices, len(shuffled)))
-        self.orders = self._orders(by_site, index)
+        self._index = index
 
-    def _orders(self, by_site: list[Rows], index: Index) -> list[DomainOrder | SitesInTurns]:
-        """Returns the order of each slice's samples."""
-        strata, shards = index.patches["label"].to_numpy(), index.patches["shard"].to_numpy()
-        size, balance = int(self.spec.hparams["batch_size"]), self.spec.protocol.balance_classes
+    @cached_property
+    def orders(self) -> list[DomainOrder | SitesInTurns]:
+        """The order of each slice's samples."""
+        spec, samples = self.spec, self._index.patches
+        by_site = [self.training_rows(domain) for domain in self.fold.training]
+        strata, shards = samples["label"].to_numpy(), samples["shard"].to_numpy()
+        size = int(spec.hparams["batch_size"])
+        balance = spec.protocol.balance_classes or bool(Method.parse(spec.method).balance)
 
         def order(rows: Rows, *name: str | int) -> DomainOrder:
             seed = seed_from(self.seed, *name)
@@ -122,4 +128,17 @@ class RunRows(ABC):
         """Yields the inputs of each group of rows."""
 
     def close(self) -> None:  # noqa: B027
-        """Let go of what was opened for this run."""
+        """Lets go of what was opened for this run."""
+
+
+class FrozenRows(RunRows):
+    """Here every sample is made of stored features, so a probe can be fitted to them."""
+
+    width: int
+    """The number of features that the backbone gives."""
+    view_count: int
+    """The number of views of a training sample, counting the plain one."""
+
+    @abstractmethod
+    def vectors(self, rows: Rows, view: int) -> Tensor:
+        """Returns each sample's features, or the mean and then the deviation of its bag's."""

@@ -33,12 +33,14 @@ from histodg.targets import MEASURES
 from histodg.training.bags.rows import BagCache, BagRows
 from histodg.training.frozen.features import PatchFeatures
 from histodg.training.frozen.rows import FeatureRows
-from histodg.training.loop import Outcome, Trainer
+from histodg.training.history import Outcome
+from histodg.training.loop import Trainer
 from histodg.training.machine_use import MachineUse
 from histodg.training.parts.combat import harmonized
 from histodg.training.patches.cache import PatchCache
 from histodg.training.patches.rows import PatchRows
-from histodg.training.rows import RunRows
+from histodg.training.probe import ProbeTrainer
+from histodg.training.rows import FrozenRows, RunRows
 from histodg.workspace import Workspace
 
 if TYPE_CHECKING:
@@ -85,12 +87,12 @@ class Runner:
     def _train(self, spec: RunSpec) -> RunRecord | None:
         stored = StoredRun.of(self.workspace, spec.key)
         trainer, index = self.prepare(spec)
-        self._networks.add(trainer.encoder.network)
+        self._networks.add(trainer.model.backbone)
         with closing(trainer.data):
             outcome = trainer.run(stored.checkpoint)
         return self._store(stored, trainer, index, outcome) if self.world.rank == 0 else None
 
-    def prepare(self, spec: RunSpec) -> tuple[Trainer, Index]:
+    def prepare(self, spec: RunSpec) -> tuple[Trainer | ProbeTrainer, Index]:
         resolved, machine_use = self._resolve(spec.method), self.machine_use
         data: RunRows
         if spec.data.kind != "patches":
@@ -111,6 +113,9 @@ class Runner:
             data = PatchRows(
                 spec, index, reader, augmenter, self.world, *loading, scanner, self.patches
             )
+        if resolved.method.probe:
+            assert isinstance(data, FrozenRows)
+            return ProbeTrainer(data, resolved), index
         return Trainer(data, resolved, machine_use), index
 
     def embed(self, spec: RunSpec, tell: Tell = say) -> dict[FeaturePart, Tensor]:
@@ -170,13 +175,13 @@ class Runner:
         return self._index
 
     def _store(
-        self, stored: StoredRun, trainer: Trainer, index: Index, outcome: Outcome
+        self, stored: StoredRun, trainer: Trainer | ProbeTrainer, index: Index, outcome: Outcome
     ) -> RunRecord:
         spec, history = trainer.spec, outcome.history
         resolved = self._methods[spec.method]
         chosen = history.chosen(trainer.data.target)
         backbone = resolved.method.backbone or spec.protocol.backbone
-        precision, embedding_seconds = str(trainer.learner.model.precision), None
+        precision, embedding_seconds = str(trainer.model.precision), None
         if spec.protocol.frozen and spec.data.kind != "bags":
             precision, embedding_seconds = self._how_embedded(spec)
         warnings = [*trainer.data.warnings, *outcome.warnings]
@@ -242,8 +247,12 @@ class Runner:
 def summary(record: RunRecord, metric: Metric = "f1") -> str:
     if record.status == "diverged":
         return f"{record.spec.name}: diverged"
+    if record.spec.final_step:
+        return f"{record.spec.name}: trained on all samples for {record.spec.final_step} steps"
     measure, best = MEASURES[metric], record.best(metric)
     if best is None or (value := best.mean_validation(metric)) is None:
         return f"{record.spec.name}: validation {measure.title} is undefined"
     score = f"{measure.title} {measure.unit.text(value)}"
-    return f"{record.spec.name}: validation {score} at step {best.step}"
+    return f"{record.spec.name}: validation {score}" + (
+        f" at step {best.step}" if best.step else ""
+    )

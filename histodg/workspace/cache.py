@@ -13,6 +13,7 @@ from pathlib import Path
 
 from histodg._util.files import atomic_file, file_digest, link_or_copy, write_text
 from histodg._util.git import git, ignore, workspace_root
+from histodg._util.yaml_text import read_yaml
 from histodg.errors import UserError
 from histodg.workspace.dvc import cache_folder, dvc_config
 from histodg.workspace.remote import address
@@ -79,6 +80,8 @@ def version_with_dvc(*paths: Path) -> list[Path]:
         root = workspace_root(file.parent)
         if root is None or file.suffix == ".dvc" or not file.is_file() or not _git_sees(pointer):
             continue
+        if _is_output_of_a_stage(file, root):
+            continue
         md5 = file_digest(file, "md5")
         Cache(root).add(md5, file)
         ignore(file.with_name(".gitignore"), Path(file.name))
@@ -91,6 +94,13 @@ def version_with_dvc(*paths: Path) -> list[Path]:
         write_text(pointer, f"outs:\n- md5: {md5}\n  size: {size}\n  hash: md5\n  path: {name}\n")
         pointers.append(pointer)
     return pointers
+
+
+def _is_output_of_a_stage(file: Path, root: Path) -> bool:
+    """Whether the fit stage makes this file. DVC refuses a `.dvc` file for a stage's output."""
+    if file.suffix != ".safetensors" or file.parent.resolve() != root.resolve():
+        return False
+    return file.stem in (read_yaml(root / "params.yaml").get("models") or {})
 
 
 def _git_sees(path: Path) -> bool:

@@ -44,14 +44,19 @@ def stage_environment() -> dict[str, str]:
     return {**os.environ, "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
 
 
-def run_dvc(workspace: Workspace, *arguments: str, required: bool = True) -> None:
+def run_dvc(
+    workspace: Workspace,
+    *arguments: str,
+    required: bool = True,
+    failure: str = "The shards are not ready",
+) -> None:
     """Runs DVC with its errors and its stages' messages in view, but not its advice."""
     command = [sys.executable, "-m", "dvc", *arguments]
     environment = {**stage_environment(), "DVC_ROOT": str(workspace.main)}
     done = subprocess.run(command, cwd=workspace.root, env=environment, stdout=subprocess.DEVNULL)
     if done.returncode and required:
         raise UserError(
-            f"The shards are not ready: `dvc {arguments[0]}` failed with the error above. "
+            f"{failure}: `dvc {arguments[0]}` failed with the error above. "
             "Mend that, and run the same command again."
         )
 
@@ -151,6 +156,12 @@ def build_shards(
         run_dvc(workspace, "repro", *targets)
 
 
+def reproduce(workspace: Workspace) -> None:
+    """Brings every stage of dvc.yaml up to date. Shards that are in the remote stay there."""
+    streaming = ["--allow-missing"] if default_remote(workspace.main) else []
+    run_dvc(workspace, "repro", *streaming, failure="The model is not ready")
+
+
 def untracked_pipeline_files(workspace: Workspace) -> list[str]:
     """Returns the untracked files that an experiment cannot be repeated without."""
     places = ("dvc.yaml", "stages", "plugins", "data/dvc.*", "data/sources", "data/watched")
@@ -174,7 +185,7 @@ def save_experiment(checkout: Workspace, name: str, message: str) -> None:
     stages = read_yaml(checkout.root / "dvc.yaml")["stages"]
     done = [stage for stage in ("check", "watch", "embed", "train") if stage in stages]
     later = [["repro", "--no-run-cache", "--single-item", "report"]]
-    if stages.keys() != {*done, "report"}:
+    if stages.keys() - {"fit"} != {*done, "report"}:
         # Only DVC knows which of the user's own stages follow. That takes a second longer.
         later = [["commit", "--force", *done], ["repro", "--no-run-cache", "--downstream", "train"]]
     ask_dvc(

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from histodg._util.files import digest, write_text
+from histodg._util.files import atomic_directory, digest, write_text
 from histodg._util.git import ensure_identity, git
 from histodg._util.stored import Stored
 from histodg.errors import UserError
@@ -72,6 +72,15 @@ def create_workspace(directory: Path | str) -> Workspace:
     directory = Path(directory)
     if directory.exists() and (not directory.is_dir() or any(directory.iterdir())):
         raise UserError(f"{directory} exists and is not an empty folder. Choose another.")
+    if directory.exists():
+        _write_workspace(directory)
+    else:  # An interruption then leaves no half of one.
+        with atomic_directory(directory) as folder:
+            _write_workspace(folder)
+    return Workspace.at(directory)
+
+
+def _write_workspace(directory: Path) -> None:
     maintained = maintained_files()
     for name, text in (template_files(STARTING_FILES) | maintained).items():
         write_text(directory / name, text)
@@ -83,7 +92,6 @@ def create_workspace(directory: Path | str) -> Workspace:
     ensure_identity(directory)
     git(directory, "add", "--all")
     git(directory, "commit", "--quiet", "--message", "Create a histodg workspace")
-    return workspace
 
 
 def workspace_if_any() -> Workspace | None:

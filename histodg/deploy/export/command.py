@@ -122,6 +122,11 @@ def _notes(card: ModelCard, to: ExportFormat) -> list[str]:
         if to == "onnx":
             note += f" The output {CALIBRATED} is not scaled."
         notes.append(note)
+    elif card.class_shares:
+        notes.append(
+            "Each class's probability is divided by its share of the training cohort, so that the "
+            "most probable class is the model's answer."
+        )
     if card.icc:
         notes.append("Convert a slide's colours to sRGB by its colour profile, as in training.")
     if card.jpeg_quality is not None:

@@ -23,7 +23,6 @@ TOLERANCE = 1e-4
 class Portable(nn.Module):
     """A copy of a model's classifier on the CPU, in operations that other runtimes do alike."""
 
-    resizing: Tensor | None
     offsets: Tensor
     """Added to the logits, they make the most probable class the model's answer."""
 
@@ -37,14 +36,12 @@ class Portable(nn.Module):
         for backbone in self.networks.modules():
             if isinstance(backbone, Backbone):
                 interpolate_positions_once(backbone)
-        side = self.networks.backbone.input_size or self.size
-        self.register_buffer("resizing", None if side == self.size else _resizing(self.size, side))
+                if backbone.input_size not in (None, self.size):
+                    backbone.resizing = _resizing(self.size, backbone.input_size or self.size)
         self.eval()
 
     def forward(self, images: Tensor) -> Tensor:
         """Turns N × 3 × size × size levels between 0 and 255 into logits, without the offsets."""
-        if self.resizing is not None:
-            images = self.resizing.t() @ images @ self.resizing
         logits: Tensor = self.networks(images.permute(0, 2, 3, 1))
         return logits
 
@@ -80,7 +77,9 @@ def converting(form: str) -> Iterator[None]:
 
 
 def _offsets(card: ModelCard) -> Tensor:
-    """Moves a calibrated threshold to a probability of 0.5, since QuPath knows no other."""
+    """Makes the model's answer the most probable class, since QuPath knows no other rule."""
+    if card.class_shares and card.threshold is None:
+        return -torch.tensor(card.class_shares).log()
     offsets, positive = torch.zeros(len(card.spec.data.classes)), card.spec.data.positive_label
     if card.threshold is not None and positive is not None:
         offsets[positive] = -float(logit(np.clip(card.threshold, 1e-45, 1 - 1e-15)))

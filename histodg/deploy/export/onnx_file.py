@@ -51,7 +51,7 @@ def write_onnx(model: Model, card: ModelCard, path: Path, description: str) -> N
     from onnxscript.ir.passes.common import ClearMetadataAndDocStringPass
 
     onnxruntime.disable_telemetry_events()
-    network, has_threshold = Portable(model), card.threshold is not None
+    network, has_threshold = Portable(model), card.threshold is not None or bool(card.class_shares)
     with converting("ONNX"), _quietly():
         program = torch.onnx.export(
             _Probabilities(network, has_threshold).eval(),

@@ -8,6 +8,7 @@ from histodg._util.progress import say
 from histodg._util.yaml_text import yaml_value
 from histodg.config import Settings, load_settings
 from histodg.deploy.card import is_model, read_card
+from histodg.deploy.fitting.blend import is_blend
 from histodg.deploy.fitting.final_runs import final_settings, fit, require_savable
 from histodg.deploy.model import Model, another_model
 from histodg.errors import UserError
@@ -44,18 +45,26 @@ def fit_model(
         raise UserError(
             f"The dataset is named twice, as {dataset} and as {changes['dataset']}. Give one."
         )
-    chosen = final_settings(method, _settings(workspace, method, changes))
+    chosen = _settings(workspace, method, changes)
     require_dataset(workspace, chosen.dataset)
-    resolved = ResolvedMethod.of(method, chosen, workspace)  # refuses a wrong name before packing
-    require_savable(resolved)
-    require_hyperparameters(changes, chosen, workspace)
     if file and earlier and (earlier.spec.dataset != chosen.dataset or earlier.calibration):
         raise another_model(file, earlier)
-    description = current_index(workspace, chosen.dataset).description
-    # `save` would refuse it too, but only after the training.
-    if file and earlier:
-        runs = final_runs_of(resolved, description, chosen)
-        if earlier.spec.key not in {run.key for run in runs}:
+    if is_blend(method):
+        if file and earlier and earlier.ensemble != "methods":
+            raise another_model(file, earlier)
+        require_hyperparameters(changes, chosen, workspace)
+        current_index(workspace, chosen.dataset)
+    else:
+        chosen = final_settings(method, chosen)
+        resolved = ResolvedMethod.of(
+            method, chosen, workspace
+        )  # refuses a wrong name before packing
+        require_savable(resolved)
+        require_hyperparameters(changes, chosen, workspace)
+        description = current_index(workspace, chosen.dataset).description
+        # `save` would refuse it too, but only after the training.
+        keys = {run.key for run in final_runs_of(resolved, description, chosen)}
+        if file and earlier and earlier.spec.key not in keys:
             raise another_model(file, earlier)
     model = fit(method, chosen, workspace)
     if file:

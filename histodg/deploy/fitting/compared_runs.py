@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from histodg._util.yaml_text import yaml_value
+from histodg.analysis.comparison import compare
 from histodg.analysis.evidence import read_evidence
 from histodg.analysis.forecast import forecast_for
 from histodg.analysis.results import Results
@@ -24,6 +25,14 @@ from histodg.workspace import Workspace
 
 MOST_TRIALS = 20
 """A sweep may have had more trials than the fit's settings name."""
+
+
+def held_out_results(
+    records: list[RunRecord], report: ReportSettings, workspace: Workspace
+) -> Results:
+    """Selects and scores these runs. Their tallies are shared with the workspace's reports."""
+    gathered = Gathered(records, [], RunFinder(workspace).predictions)
+    return Results(gathered, report, cache=workspace.local / "tallies")
 
 
 def held_out_scores(
@@ -57,11 +66,14 @@ def held_out_scores(
         select_by=settings.report.selection_metric,
         by=settings.report.by,
     )
-    results = Results(
-        Gathered(records, [], finder.predictions), report, cache=workspace.local / "tallies"
-    )
-    dataset, metric = settings.dataset, results.main_metric
-    (method,) = results.rows(dataset)
+    results = held_out_results(records, report, workspace)
+    (method,) = results.rows(settings.dataset)
+    return scores_for_the_card(results, settings.dataset, method)
+
+
+def scores_for_the_card(results: Results, dataset: str, method: str) -> HeldOut | None:
+    """Returns a row's scores and its forecast, or None if it has no whole trial."""
+    metric = results.main_metric
     overall = results.scores(dataset, method, None, metric)
     if not overall.by_trial:
         return None
@@ -71,9 +83,16 @@ def held_out_scores(
         }
         for domain in results.domains[dataset]
     }
-    forecast = forecast_for(results, dataset, read_evidence(results, dataset), method)
+    evidence, beats_chance = read_evidence(results, dataset), None
+    if results.is_blend(method):
+        lead = compare(results, dataset, evidence, method).over_chance.get(method)
+        beats_chance = lead is not None and lead.sign > 0
     return HeldOut(
-        trials=len(overall.by_trial), scores=scores, overall=overall.mean, forecast=forecast
+        trials=len(overall.by_trial),
+        scores=scores,
+        overall=overall.mean,
+        forecast=forecast_for(results, dataset, evidence, method),
+        beats_chance=beats_chance,
     )
 
 

@@ -1,23 +1,13 @@
 """Training one method for use, on every domain that may train."""
 
-from typing import Any, get_args
-
-from safetensors.torch import load_file
-from torch import Tensor
-
 from histodg._util.progress import say
 from histodg.config import Metric, Settings, describe_defaults, load_settings
-from histodg.dataset import DatasetInfo
-from histodg.deploy.card import BagInput, Member, ModelCard
+from histodg.deploy.fitting.assembly import Trained, assemble
+from histodg.deploy.fitting.blend import fit_blend, is_blend
 from histodg.deploy.fitting.compared_runs import held_out_scores, unlike_the_runs
-from histodg.deploy.fitting.training_data import learn_checks
 from histodg.deploy.model import Model
-from histodg.deploy.networks import FROZEN_PREFIX, member_prefix
-from histodg.embedding.embedder import Precision, frozen_backbone, has_random_weights
 from histodg.errors import UserError
-from histodg.models import Backbone, whole_weights
 from histodg.planning.checks import check_selectable
-from histodg.planning.datasets import registered_source
 from histodg.planning.folds import final_fold
 from histodg.planning.robust import describe_recipe
 from histodg.planning.specs import ResolvedMethod, final_runs_of, resolve_methods
@@ -25,7 +15,6 @@ from histodg.plugins import reload_plugins
 from histodg.runs.record import Checkpoint, RunRecord, RunSpec
 from histodg.runs.store import StoredRun
 from histodg.shards.index import Location, read_description
-from histodg.stain.normalizers import read_reference
 from histodg.sweep.executor import train_runs
 from histodg.targets import MEASURES
 from histodg.workspace import Workspace
@@ -38,13 +27,17 @@ def fit(method: str, settings: Settings | None = None, workspace: Workspace | No
 
     The `domains` settings say what trains and what validates, and `report.select_by` what is best.
     With `report.ensemble`, the model holds every draw, or the best draw of every trial.
+    `Blend` averages those of `algorithms` that hold up at held-out sites, trained on all samples.
     By default the settings are those of params.yaml in the workspace around the current folder.
     """
     workspace = workspace or Workspace.find()
     require_upgraded(workspace)
     reload_plugins(workspace)
-    settings = final_settings(method, settings or load_settings(workspace.params))
+    settings = settings or load_settings(workspace.params)
     require_dataset(workspace, settings.dataset)
+    if is_blend(method):
+        return fit_blend(settings, workspace)
+    settings = final_settings(method, settings)
     description = read_description(Location.of(workspace, settings.dataset))
     training = final_fold(settings, description.info).training
     (resolved,) = resolve_methods(settings, workspace, len(training))
@@ -57,38 +50,16 @@ def fit(method: str, settings: Settings | None = None, workspace: Workspace | No
     if held_out is None and (warning := unlike_the_runs(specs[0], settings, workspace)):
         say(f"warning: {warning}")
     train_runs(specs, settings, workspace, workers=1)
-    chosen = _members(specs, settings, workspace)
-    first, *others = (
-        Member(spec=record.spec, step=best.step, validation=best.validation, learnt=record.learnt)
-        for record, best in chosen
-    )
-    backbone = None if resolved.kind == "bags" else frozen_backbone(resolved.backbone)
-    card = ModelCard(
-        **dict(first),
-        **_input(description.info, resolved, backbone, settings, workspace),
-        precision=_precision(chosen[0][0]),
-        method=resolved.method,
-        metric=settings.report.main_metric,
-        ensemble=settings.report.ensemble if others else None,
-        others=others,
-        held_out=held_out,
-    )
-    weights = {
-        member_prefix(number) + name: tensor
-        for number, (record, best) in enumerate(chosen)
-        for name, tensor in _weights(record, best.step, backbone, workspace).items()
-    }
-    if backbone and resolved.train.frozen:
-        weights |= backbone.state_dict(prefix=FROZEN_PREFIX)
-    normalization = resolved.normalization
-    model = Model(card, weights, read_reference(normalization.reference) if normalization else None)
-    model.workspace = workspace
-    learn_checks(model, chosen[0][0], resolved, settings, workspace)
-    return model
+    chosen = [Trained(resolved, *pair) for pair in _members(specs, settings, workspace)]
+    ensemble = settings.report.ensemble if chosen[1:] else None
+    return assemble(chosen, settings, workspace, ensemble=ensemble, held_out=held_out)
 
 
 def final_settings(method: str, settings: Settings) -> Settings:
     """Returns the settings of a fit's own runs."""
+    if settings.report.ensemble == "methods":  # That is for `Blend` alone.
+        report = settings.report.model_copy(update={"ensemble": None})
+        settings = settings.model_copy(update={"report": report})
     ensemble, sweep = settings.report.ensemble, settings.sweep
     if ensemble and getattr(sweep, ensemble) < 2:
         raise UserError(
@@ -128,6 +99,8 @@ def _say_what_was_chosen(settings: Settings, resolved: ResolvedMethod) -> None:
     unused = ["algorithms"]
     if settings.report.ensemble != "trials":
         unused.append("sweep.trials")
+    if resolved.method.probe:
+        unused += ["train.steps", "sweep.draws"]
     if resolved.method.backbone:
         unused.append("train.backbone")
     # A recipe brings values of its own, which its note gives.
@@ -158,64 +131,6 @@ def _members(
         except UserError:
             say(f"warning: The ensemble lacks {ensemble[:-1]} {number}, which has no usable step.")
     return members
-
-
-def _weights(
-    record: RunRecord, step: int, backbone: Backbone | None, workspace: Workspace
-) -> dict[str, Tensor]:
-    stored = load_file(StoredRun.of(workspace, record.spec.key).weights_at(record, step))
-    if backbone is None or record.spec.protocol.frozen:
-        return stored
-    return whole_weights(backbone, stored, record.spec.hparams)
-
-
-def _input(
-    info: DatasetInfo,
-    resolved: ResolvedMethod,
-    backbone: Backbone | None,
-    settings: Settings,
-    workspace: Workspace,
-) -> dict[str, Any]:
-    """Returns the fields of the card that say what the model takes."""
-    source = registered_source(settings, workspace)
-    tiling = info.tiling or (source.tiling if source else None)
-    microns = source.mpp * info.size if source and source.mpp else None
-    name, bags = resolved.method.backbone or resolved.train.backbone, None
-    if info.kind == "slides" and backbone:
-        bags = BagInput(width=backbone.features, encoder=name, holds_encoder=True)
-    elif info.width:
-        bags = BagInput(
-            width=info.width,
-            encoder=info.encoder,
-            holds_encoder=False,
-            tile_microns=info.tile_microns,
-        )
-    return {
-        "size": info.size,
-        "microns": tiling.tile * tiling.mpp if tiling else microns,
-        "tile": tiling.tile if tiling else info.size,
-        "icc": bool(tiling and tiling.icc),
-        "min_tissue": tiling.min_tissue if tiling else None,
-        "jpeg_quality": None if bags else settings.shards.jpeg_quality,
-        "bags": bags,
-        "backbone": name,
-        "blueprint": backbone.blueprint if backbone else None,
-        "untrained": bool(
-            backbone and has_random_weights(name, resolved.backbone, backbone, info.size)
-        ),
-        "mean": backbone.mean.flatten().tolist() if backbone else [],
-        "std": backbone.std.flatten().tolist() if backbone else [],
-        "input_size": backbone.input_size if backbone else None,
-    }
-
-
-def _precision(record: RunRecord) -> Precision:
-    """Returns the precision of the features that trained a run, or float32 if it had no one.
-
-    Features that were pulled do not say theirs, and those of two machines may differ in it.
-    """
-    known: tuple[Precision, ...] = get_args(Precision)
-    return next((name for name in known if name == record.environment.precision), "float32")
 
 
 def _best(

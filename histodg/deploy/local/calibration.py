@@ -14,12 +14,12 @@ from histodg.analysis.intervals import LEVEL
 from histodg.deploy.card import Calibration
 from histodg.deploy.local import thresholds
 from histodg.deploy.local.cases import Cases, sample_noun
-from histodg.deploy.model import Model, answers_at
+from histodg.deploy.model import Model
 from histodg.deploy.overlap import find_overlap
 from histodg.errors import UserError
 from histodg.render.formats import printable, text_table
 from histodg.render.table import NOTHING, Table, TableEntry, percent, points, words
-from histodg.targets import Floats
+from histodg.targets import Classes, Floats
 from histodg.workspace import Workspace
 
 LEAST_PATIENTS = 5
@@ -160,7 +160,7 @@ def fit_calibration(
         left_out = folds == fold
         temperature, threshold = fit(~left_out)
         probabilities[left_out] = softmax(logits[left_out] / temperature, 1)
-        answers[left_out] = answers_at(threshold, probabilities[left_out], positive)
+        answers[left_out] = Classes(classes, positive, threshold).called(probabilities[left_out])
     scores = CaseScores.of(labels, probabilities, answers, patients, positive)
 
     temperature, threshold = fit(np.ones(len(labels), bool))

@@ -213,7 +213,10 @@ def _score_slides(model: Model, request: ReadRequest, samples: SampleTable) -> _
                 failures.append(str(error))
             else:
                 parts.append(model.score_bag(bag.features))
-                name, content = origin(entry.path), bag_hash(bag.features)
+                name, content = (
+                    origin(entry.path),
+                    bag_hash(bag.features[:, : model.networks.first_width]),
+                )
                 rows.append(_Row.of(entry, name, entry.label, content))
             advance(1)
     if failures:

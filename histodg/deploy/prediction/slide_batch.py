@@ -211,9 +211,13 @@ def _earlier(path: Path, key: str) -> _Done | None:
 
 def _digest_of(model: Model) -> str:
     """Hash a model's card, its weights, and the code of the plug-ins that it runs."""
-    card, rule = model.card, model.networks.members[0]
-    code = [version_of(type(part)) for part in (rule, rule.backbone, model.normalizer) if part]
-    code += [] if card.blueprint else [BACKBONES[card.backbone].version]
+    card, parts = (
+        model.card,
+        [part for rule in model.networks.members for part in (rule, rule.backbone)],
+    )
+    code = [version_of(type(part)) for part in (*parts, model.normalizer) if part]
+    networks = (member.network for member in card.members if member.network)
+    code += [BACKBONES[own.backbone].version for own in networks if not own.blueprint]
     content = hashlib.sha256(digest([card.model_dump_json(), code]).encode())
     for _, tensor in sorted(model.tensors().items()):
         content.update(tensor.cpu().reshape(-1).view(torch.uint8).numpy().data)

@@ -12,6 +12,8 @@ from torch import Tensor
 
 from histodg.algorithms.distributed import World
 from histodg.models.pooling import MARKS, POOLINGS, ROWS_AT_ONCE, Pooling
+from histodg.models.probe import bag_statistics
+from histodg.planning.methods import Method
 from histodg.planning.resolved import ResolvedMethod
 from histodg.runs.record import RunSpec
 from histodg.shards.bags import BagReader
@@ -21,7 +23,7 @@ from histodg.training.loading import load_ahead
 from histodg.training.machine_use import MachineUse
 from histodg.training.order import WINDOW_SHARDS, Rows
 from histodg.training.parts.combat import Correction, corrections_of_run
-from histodg.training.rows import Batch, Encoder, RunRows
+from histodg.training.rows import Batch, Encoder, FrozenRows
 
 USUAL_GIGABYTES = 0.5
 """Larger sets are left to the operating system's cache, which all workers share."""
@@ -43,6 +45,7 @@ class BagCache:
         self._room = 1e9 * (USUAL_GIGABYTES if gigabytes is None else gigabytes)
         self._kept: dict[int, Features] = {}
         self._is_kept = np.zeros(len(self.sizes), bool)
+        self._statistics: dict[int, Tensor] = {}
 
     @property
     def stored(self) -> Reader:
@@ -74,6 +77,13 @@ class BagCache:
                 self._room -= self._costs[bag]
             yield features
 
+    def statistics(self, bags: Rows) -> Tensor:
+        """Returns the mean and the deviation of each bag's rows. A bag is read once for them."""
+        new = np.unique([bag for bag in bags if bag not in self._statistics]).astype(np.int64)
+        for bag, features in zip(new.tolist(), self.whole(new) if len(new) else (), strict=True):
+            self._statistics[bag] = bag_statistics(torch.from_numpy(features))
+        return torch.stack([self._statistics[bag] for bag in bags.tolist()])
+
     def part(self, bag: int, rows: Rows | None = None) -> Features:
         """These rows of one bag, or all. The caller must not change them."""
         if (kept := self._kept.get(bag)) is None:
@@ -93,7 +103,7 @@ SAMPLED_ROWS, FEWEST_SAMPLED_BAGS = 4096, 64
 """The features' means and deviations come from this many rows and bags of each domain."""
 
 
-class BagRows(RunRows):
+class BagRows(FrozenRows):
     """Here a row of the index is called a sample, since a bag has rows of its own."""
 
     _pooling: Pooling
@@ -115,20 +125,34 @@ class BagRows(RunRows):
         self._in_memory = bags.hold(np.unique(used[used >= 0]))
         self.workers = 0 if self._in_memory else workers
         self._domains = index.patches["domain"].to_numpy()
+        self.width, self.view_count = bags.width, len(self.views)
         self._corrections: dict[str, Correction] = {}
+        if Method.parse(spec.method).harmonizer:
+            means = {site: self._means(samples) for site, samples in self.samples.sites.items()}
+            self._corrections = corrections_of_run(means, spec)
+        if not spec.protocol.is_solved:
+            self._warn_if_few_are_drawn()
+
+    def _warn_if_few_are_drawn(self) -> None:
         trained = sum(map(len, self.training_parts))
-        drawn = spec.protocol.steps * sum(order.batch_size for order in self.orders)
+        drawn = self.spec.protocol.steps * sum(order.batch_size for order in self.orders)
         if drawn < trained:
             self.warnings.append(
                 f"A run draws only {drawn:,} of its {trained:,} training samples. Raise "
                 "train.steps or hparams.batch_size."
             )
 
+    def vectors(self, rows: Rows, view: int) -> Tensor:
+        statistics = self.bags.statistics(self.views[view, rows])
+        for own, site in zip(statistics, self._domains[rows], strict=True):
+            if correction := self._corrections.get(site):
+                # A correction shifts and scales each feature, and a deviation is only scaled.
+                mean, above = correction(torch.stack([own[0], own[0] + own[1]]))
+                own[0], own[1] = mean, above - mean
+        return statistics.flatten(1)
+
     def encoder(self, resolved: ResolvedMethod, machine_use: MachineUse) -> Encoder:
         assert self.spec.protocol.pooling
-        if resolved.method.harmonizer:
-            means = {site: self._means(samples) for site, samples in self.samples.sites.items()}
-            self._corrections = corrections_of_run(means, self.spec)
         self._pooling = POOLINGS[self.spec.protocol.pooling](self.bags.width)
         self._pooling.standardize_by(torch.cat([*map(self._some_rows, self.training_parts)]))
         return Encoder(self._pooling, self._pooling.features)

@@ -15,13 +15,13 @@ from histodg.runs.record import RunSpec
 from histodg.shards.index import Index
 from histodg.training.machine_use import MachineUse
 from histodg.training.order import Rows
-from histodg.training.rows import Batch, Encoder, RunRows
+from histodg.training.rows import Batch, Encoder, FrozenRows
 
 SAMPLE_PER_DOMAIN = 4096
 STEPS_AT_ONCE = 10
 
 
-class FeatureRows(RunRows):
+class FeatureRows(FrozenRows):
     scored_at_once = 2048
 
     def __init__(
@@ -32,7 +32,8 @@ class FeatureRows(RunRows):
         self._views: dict[str, list[NDArray[np.float32]]] = {domain: [] for domain in sites}
         for part in sorted(parts, key=lambda part: part.view):
             self._views[part.domain].append(parts[part].numpy())
-        self._width = next(iter(parts.values())).shape[1]
+        self.width = next(iter(parts.values())).shape[1]
+        self.view_count = len(self._views[self.fold.training[0]])
         self._names = list(sites)
         self._sites, self._places = np.empty((2, len(self.labels)), np.int64)
         for number, rows in enumerate(sites.values()):
@@ -57,12 +58,15 @@ class FeatureRows(RunRows):
     def unaugmented(self, groups: Sequence[Rows]) -> Iterator[Tensor]:
         return (torch.from_numpy(self._features(rows, 0)) for rows in groups)
 
+    def vectors(self, rows: Rows, view: int) -> Tensor:
+        return torch.from_numpy(self._features(rows, view))
+
     def _features(self, rows: Rows, view: int) -> NDArray[np.float32]:
         """Gathers one view of these rows, from the file of each one's site."""
         sites, places = self._sites[rows], self._places[rows]
         if len(present := np.unique(sites)) == 1:
             return self._views[self._names[present[0]]][view].take(places, 0)
-        features = np.empty((*rows.shape, self._width), np.float32)
+        features = np.empty((*rows.shape, self.width), np.float32)
         for site in present:
             features[sites == site] = self._views[self._names[site]][view][places[sites == site]]
         return features
@@ -71,7 +75,7 @@ class FeatureRows(RunRows):
         rows = np.stack([order.batches(steps) for order in self.orders], 1)
         mine = self.world.share(rows.shape[2])
         share, views = slice(mine.start, mine.stop), len(self._views[self.fold.training[0]])
-        inputs = np.empty((*rows.shape[:2], len(mine), self._width), np.float32)
+        inputs = np.empty((*rows.shape[:2], len(mine), self.width), np.float32)
         for number, order in enumerate(self.orders):
             own = rows[:, number, share]
             if views == 1:

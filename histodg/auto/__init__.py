@@ -1,0 +1,1 @@
+"""Goes from a cohort to a model in one command, through the ordinary pipeline."""

@@ -1,0 +1,167 @@
+"""Fits a probe, which is a penalized linear model of frozen features, as one run."""
+
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from histodg.algorithms import ALGORITHMS
+from histodg.models.probe import BagStatistics, probe_encoder
+from histodg.planning.specs import ResolvedMethod
+from histodg.runs.record import Checkpoint
+from histodg.targets import Classes, Target
+from histodg.training.evaluation import Diverged, Evaluator
+from histodg.training.history import History, Outcome
+from histodg.training.order import Rows
+from histodg.training.rows import FrozenRows
+
+MOST_VALUES = 2**28
+"""A probe learns from at most a gigabyte of features. Beyond that, it takes a random sample."""
+MOST_ITERATIONS = 500
+
+
+def solve(
+    target: Target,
+    features: Tensor,
+    truth: Tensor,
+    weights: Tensor,
+    sites: Tensor | None = None,
+    penalty: float = 1,
+) -> tuple[Tensor, Tensor]:
+    """Returns the coefficients (K, F) and intercepts (K,) that are most probable given the samples.
+
+    The standardized `features` share the target's `prior_variance` equally, so the penalty suits
+    any width. `sites` numbers each sample's site. Each site then has an intercept of its own, which
+    absorbs its prevalence, and the one that is returned is their mean.
+    """
+    count, width = features.shape
+    # Grades have an output for each border between them, and those share their coefficients.
+    outputs = target.width if target.has_class_logits else 1
+    variance = target.prior_variance / penalty
+    # The unknowns are in units of their prior deviations, where the penalty is a plain square.
+    slopes = features.new_zeros(outputs, width, requires_grad=True)
+    intercepts = features.new_zeros(target.width, requires_grad=True)
+    site_count = 1 if sites is None else int(sites.max()) + 1
+    shifts = features.new_zeros(site_count, outputs, requires_grad=True)
+    slope_unit, shift_unit = (variance / width) ** 0.5, (variance / 2) ** 0.5
+    # These two scales change no result. They make all unknowns about as steep, for the solver.
+    intercept_unit = slope_unit
+    shift_scale = slope_unit * site_count**0.5 / shift_unit
+
+    def site_shifts() -> Tensor:
+        return (
+            shifts.new_zeros(count, outputs)
+            if sites is None
+            else shift_unit * shift_scale * shifts[sites]
+        )
+
+    def objective() -> Tensor:
+        solver.zero_grad()
+        linear = features @ (slope_unit * slopes).T + intercept_unit * intercepts + site_shifts()
+        loss = target.probe_loss(linear.double(), truth, weights)
+        loss = loss + (slopes.square().sum() + (shift_scale * shifts).square().sum()) / 2
+        loss.backward()
+        result: Tensor = loss.detach()
+        return result
+
+    solver = torch.optim.LBFGS(
+        [slopes, intercepts, shifts],
+        max_iter=MOST_ITERATIONS,
+        tolerance_grad=1e-4,
+        tolerance_change=1e-6,
+        history_size=10,
+        line_search_fn="strong_wolfe",
+    )
+    solver.step(objective)
+    with torch.no_grad():
+        bias = intercept_unit * intercepts + site_shifts().mean(0)
+        return (slope_unit * slopes).expand(target.width, -1), bias
+
+
+class ProbeTrainer:
+    """Fits twice: without the validation samples to score those, and then with them.
+
+    Nothing is selected, so the model that is kept and tested learns from every training patient.
+    """
+
+    def __init__(self, data: FrozenRows, resolved: ResolvedMethod) -> None:
+        self.data, self.spec, self.method = data, data.spec, resolved.method
+        of_bags = self.spec.data.kind != "patches"
+        encoder = probe_encoder(data.width, of_bags, with_spread=bool(self.method.spread))
+        self._standardizer = encoder.standardizer if isinstance(encoder, BagStatistics) else encoder
+        self.model = ALGORITHMS[self.method.rule](
+            encoder,
+            features=encoder.features,
+            classes=data.target.width,
+            domains=data.fold.slices,
+            hparams=self.spec.hparams,
+        ).to(data.world.device)
+        self.evaluator = Evaluator(
+            data, self._predict, inputs=lambda groups: (self._vectors(rows, 0) for rows in groups)
+        )
+
+    def run(self, checkpoint_file: Path) -> Outcome:
+        """A probe takes seconds, so it writes no `checkpoint_file`."""
+        data, history = self.data, History()
+        training = data.fold.training
+        try:
+            started = time.perf_counter()
+            self.fit([data.training_rows(domain) for domain in training])
+            validation, leave_fold_out = self.evaluator.validation()
+            checkpoint = Checkpoint(
+                step=0,
+                losses={},
+                validation=validation,
+                leave_fold_out=leave_fold_out,
+                in_domain=self.evaluator.in_domain() if self.spec.held_out else {},
+            )
+            validated = time.perf_counter()
+            warnings = self.fit([data.rows[domain] for domain in training])
+            history.timings.training = time.perf_counter() - validated
+            predicted = self.evaluator.held_out()
+        except Diverged:
+            return Outcome(history, True, None, ["The probe's predictions are not finite."])
+        history.add(checkpoint, self.model.state_dict())
+        history.add_held_out(checkpoint, predicted, self.evaluator)
+        history.timings.evaluation = time.perf_counter() - started - history.timings.training
+        return Outcome(history, False, None, warnings)
+
+    def fit(self, by_site: list[Rows]) -> list[str]:
+        """Fits the model to these rows of each site, and returns any warnings."""
+        data, target, views = self.data, self.data.target, self.data.view_count
+        rows, warnings = np.concatenate(by_site), []
+        sites = np.repeat(np.arange(len(by_site)), [len(own) for own in by_site])
+        if len(rows) > (most := MOST_VALUES // (views * self._standardizer.features)):
+            warnings.append(f"A probe learns from a random {most:,} of the training samples.")
+            kept = np.sort(np.random.default_rng(0).permutation(len(rows))[:most])
+            rows, sites = rows[kept], sites[kept]
+        truth, weights = data.labels[rows], np.ones(len(rows))
+        if isinstance(target, Classes):  # Every class weighs the same in all.
+            sizes = np.bincount(truth)
+            weights = len(rows) / np.count_nonzero(sizes) / sizes[truth]
+        features = torch.cat([self._vectors(rows, view) for view in range(views)])
+        self._standardizer.fit(features[: len(rows)])
+
+        def for_each_view(values: np.ndarray) -> Tensor:
+            return torch.from_numpy(np.concatenate([values] * views)).to(features.device)
+
+        slopes, intercepts = solve(
+            target,
+            self._standardizer(features),
+            for_each_view(truth),
+            for_each_view(weights / views),
+            for_each_view(sites) if self.method.intercepts else None,
+            float(self.spec.hparams["probe_penalty"]),
+        )
+        self.model.head.load_state_dict({"weight": slopes, "bias": intercepts})
+        return warnings
+
+    def _vectors(self, rows: Rows, view: int) -> Tensor:
+        vectors = self.data.vectors(rows, view)[:, : self._standardizer.features]
+        return vectors.to(self.data.world.device)
+
+    @torch.no_grad()
+    def _predict(self, vectors: Tensor) -> Tensor:
+        return self.model.classify(self._standardizer(vectors))

@@ -1,0 +1,4 @@
+from histodg.stages.experiment import fit
+
+if __name__ == "__main__":
+    fit()
