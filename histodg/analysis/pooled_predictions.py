@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from histodg.errors import UserError
 from histodg.targets import Target
@@ -27,11 +28,21 @@ def by_group(rows: pd.DataFrame, target: Target) -> pd.DataFrame:
 def averaged(rows: pd.DataFrame, members: Sequence[pd.DataFrame], target: Target) -> pd.DataFrame:
     """Gives these rows the mean of the members' predictions."""
     columns, total = target.prediction_columns, 0.0
-    # Two domains may each have a slide of the same name.
-    wanted = pd.MultiIndex.from_frame(rows[["domain", "key"]])
     for member in members:
-        places = pd.MultiIndex.from_frame(member[["domain", "key"]]).get_indexer(wanted)
-        if (places < 0).any():
-            raise UserError("The runs of an ensemble were scored on different samples.")
-        total = total + member[columns].to_numpy(np.float64)[places]
+        # Column by column, which for a small site is many times as fast as taking a table.
+        predictions = np.array([member[column] for column in columns], np.float64).T
+        total = total + predictions[_places(rows, member)]
     return rows.assign(**dict(zip(columns, np.transpose(total) / len(members), strict=True)))
+
+
+def _places(rows: pd.DataFrame, member: pd.DataFrame) -> NDArray[np.intp]:
+    """Finds each of these samples in a member's rows."""
+    # Two domains may each have a slide of the same name.
+    names = ["domain", "key"]
+    if all(rows[name].array.equals(member[name].array) for name in names):
+        return np.arange(len(rows))
+    wanted = pd.MultiIndex.from_frame(rows[names])
+    places = pd.MultiIndex.from_frame(member[names]).get_indexer(wanted)
+    if (places < 0).any():
+        raise UserError("The runs of an ensemble were scored on different samples.")
+    return np.asarray(places)

@@ -25,6 +25,7 @@ VERSION = 7
 """Raise it with any change to what a tally holds or to how it is computed."""
 TABLES_KEPT = 8
 """One run serves several domains and checkpoints in a row, and several ensembles."""
+ROWS_KEPT = 1_000_000
 
 
 class TallyStore:
@@ -35,6 +36,8 @@ class TallyStore:
         self._tallies: dict[str, Tally | None] = {}
         self._tables: dict[int, _RunTable | None] = {}
         self._tables_kept = TABLES_KEPT
+        self._members: dict[str, pd.DataFrame] = {}
+        self._rows_kept = 0
         self._names: dict[int, str] = {}
         self.absent: dict[str, None] = {}
         """The runs whose predictions were wanted and are not on this machine."""
@@ -85,13 +88,23 @@ class TallyStore:
         self._tables_kept = max(self._tables_kept, len(pick.members))
         # Whole, since each trial sets another part aside.
         wanted = [replace(pick, members=()), *(replace(m, part="all") for m in pick.members)]
-        found = [rows for each in wanted if (rows := self.rows(each)) is not None]
+        found = [rows for each in wanted if (rows := self._member_rows(each)) is not None]
         if len(found) < len(wanted):
             return None
         rows, target = averaged(found[0], found[1:], pick.record.target), pick.record.target
         if pick.recalibration:
             rows[target.prediction_columns] = pick.recalibration.apply(target.predictions(rows))
         return rows
+
+    def _member_rows(self, pick: Pick) -> "pd.DataFrame | None":
+        """Keeps the rows while they are few, as the jackknife asks for each member many times."""
+        if (name := self._name(pick)) not in self._members:
+            if (rows := self.rows(pick)) is None:
+                return None
+            if self._rows_kept > ROWS_KEPT:
+                self._members, self._rows_kept = {}, 0
+            self._members[name], self._rows_kept = rows, self._rows_kept + len(rows)
+        return self._members[name]
 
     def _table(self, record: RunRecord) -> "_RunTable | None":
         if id(record) not in self._tables:
