@@ -44,6 +44,7 @@ site: $(INSTALLED)
 bench: $(INSTALLED)
 	.venv/bin/python -m benchmarks.patches
 	.venv/bin/python -m benchmarks.training
+	.venv/bin/python -m benchmarks.cpu
 	.venv/bin/python -m benchmarks.embedding
 	.venv/bin/python -m benchmarks.bags
 	.venv/bin/python -m benchmarks.packing

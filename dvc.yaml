@@ -93,3 +93,8 @@ plots:
       x: step
       y: {metrics/curves.csv: validation_loss}
       title: Validation loss
+  - training_loss:
+      template: stages/curves.vl.json
+      x: step
+      y: {metrics/curves.csv: training_loss}
+      title: Training loss

@@ -43,8 +43,8 @@ train:
   keep_weights: false
   precision: auto
   augment_on: auto
-  compile: false
-  capture: false
+  compile: auto
+  capture: auto
   checkpoint_activations: false
 
 # A value set here is not searched. Any name from `histodg algorithms` may be added.

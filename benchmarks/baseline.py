@@ -18,6 +18,8 @@ from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
 EVALUATION_BATCH = 64
+LOADER_SECONDS = 60
+"""If shared memory is full, torch's loader drops a batch and would wait for it for ever."""
 
 
 def pil_augmentation(side: int) -> list[Any]:
@@ -62,6 +64,9 @@ class Baseline:
             transforms.ToTensor(),
             transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
         ]
+        # As in the authors' script. In a process that was spawned, the default is to spawn too, and
+        # each of the 88 loaders would import torch in its turn.
+        context = "fork" if workers else None
         streams: list[Iterator[list[Tensor]]] = []
         splits = []
         for number, folder in enumerate(sorted(root.iterdir())):
@@ -75,13 +80,20 @@ class Baseline:
                     EVALUATION_BATCH,
                     num_workers=workers,
                     persistent_workers=workers > 0,
+                    multiprocessing_context=context,
+                    timeout=LOADER_SECONDS if workers else 0,
                 )
                 for part in (rest, aside)
             ]
             if number:
                 sampler = RandomSampler(rest, replacement=True, num_samples=steps * batch)
                 loader = DataLoader(
-                    Subset(patches, rest), batch, sampler=sampler, num_workers=workers
+                    Subset(patches, rest),
+                    batch,
+                    sampler=sampler,
+                    num_workers=workers,
+                    multiprocessing_context=context,
+                    timeout=LOADER_SECONDS if workers else 0,
                 )
                 streams.append(iter(loader))
         for step, batches in enumerate(zip(*streams, strict=True), 1):

@@ -24,11 +24,13 @@ from histodg.workspace import Workspace
 from histodg.workspace.template import create_workspace
 
 DOMAINS, SLIDES = 4, 10
+MOST_DRAWN = 250
+"""A slide's further patches are copies, which cost as much to read and far less to make."""
 
 
-def _jpegs(simulator: Simulator, folder: Path | None, domain: str) -> Iterator[Patch]:
-    for number, patch in enumerate(simulator.patches_of(domain)):
-        jpeg = encode(decode(patch.image), 75)
+def _jpegs(simulator: Simulator, copies: int, folder: Path | None, domain: str) -> Iterator[Patch]:
+    drawn = [(patch, encode(decode(patch.image), 75)) for patch in simulator.patches_of(domain)]
+    for number, (patch, jpeg) in enumerate(drawn * copies):
         if folder:
             (folder / domain / patch.label).mkdir(parents=True, exist_ok=True)
             (folder / domain / patch.label / f"{number}.jpg").write_bytes(jpeg)
@@ -46,9 +48,10 @@ class Bench:
     ) -> "Bench":
         """`loose` also gets every patch as a file, for ImageFolder."""
         each = round(patches / DOMAINS / SLIDES)
-        simulator = Simulator(SimulatorSettings(slides=SLIDES, patches=each, size=side))
+        copies = -(-each // MOST_DRAWN)
+        simulator = Simulator(SimulatorSettings(slides=SLIDES, patches=each // copies, size=side))
         workspace = create_workspace(folder)
-        source, location = partial(_jpegs, simulator, loose), Location.of(workspace, "demo")
+        source, location = partial(_jpegs, simulator, copies, loose), Location.of(workspace, "demo")
         pack_dataset(simulator.info, source, location, ShardSettings())
         return cls(workspace, world)
 

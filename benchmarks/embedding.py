@@ -28,7 +28,7 @@ from histodg.planning.specs import ResolvedMethod, plan_runs
 from histodg.runs.features import store_of
 from histodg.shards.index import Location, read_index
 from histodg.shards.reader import open_reader
-from histodg.training.frozen.features import PatchFeatures, batch_size_for
+from histodg.training.frozen.features import PatchFeatures
 from histodg.training.machine_use import MachineUse
 from histodg.training.patches.cache import PatchCache
 
@@ -57,7 +57,7 @@ def _seconds(work: Callable[[], object], device: torch.device, clock: Callable[[
 @torch.no_grad()
 def _bare(embedder: Embedder, images: torch.Tensor, count: int) -> None:
     for done in range(0, count, len(images)):
-        features_in(embedder.precision, embedder.backbone, images[: count - done])
+        features_in(embedder.autocast, embedder.backbone, images[: count - done])
 
 
 def embedding_pass(
@@ -78,7 +78,8 @@ def embedding_pass(
     side, sizes = index.description.info.size, index.patches["domain"].value_counts()
     count = sum(int(sizes[part.domain]) for part in parts)
     embedder = Embedder.build(resolved.backbone, side, device, use.precision)
-    pixels = torch.randint(256, (batch_size_for(embedder, side), side, side, 3), device=device)
+    pixels = torch.randint(256, (embedder.batch_size(side), side, side, 3), device=device)
+    embedder.settle(pixels)
     images = embedder.backbone.prepare(pixels)
     _seconds(partial(_bare, embedder, images, len(images)), device, clock)
     whole, bare = [], []

@@ -5,8 +5,8 @@
     python -m benchmarks.gpu --rehearse      # the same code, tiny, uncompiled and on the CPU
 
 Each row has a process of its own, so one that fails, hangs or spoils its CUDA context stops no
-other. First the checks run, beside the making of data and the filling of the compiler's cache.
-Then the timed rows have the machine in turn. A failed row is an error; a missed target is not.
+other. Its preparations, such as making data and compiling, run side by side before it. A row and
+its preparations have eight minutes together. A failed row is an error; a missed target is not.
 """
 
 import argparse
@@ -24,17 +24,12 @@ from pathlib import Path
 import psutil
 import torch
 
-from benchmarks import gpu_checks, gpu_timings
+from benchmarks import gpu_checks, gpu_models, gpu_timings
 from benchmarks.gpu_setup import FULL, REHEARSAL, Setup, Size
 from histodg._util.processes import exit_with_parent
 from histodg.algorithms.distributed import join_world
 
-MINUTES = 20
-"""A limit. On an H100, eight were too few for the checks and the authors' recipe."""
-UNTIMED_SHARE = 0.42
-"""Of the time, the most that the checks and the preparations may take."""
-LEAST_SHARE = 0.06
-"""What each timed row is left, however slow those before it are."""
+ROW_MINUTES = 8
 
 Task = Callable[[Setup], None]
 
@@ -42,28 +37,32 @@ Task = Callable[[Setup], None]
 @dataclass(frozen=True)
 class Row:
     work: Task
-    timed: bool = True
     needs: tuple[str, ...] = ()
 
 
 PREPARATIONS: Mapping[str, Task] = {
-    "making patches": gpu_timings.make_patches,
+    "making patches for short runs": gpu_timings.make_for_short_runs,
+    "making patches for a whole run": gpu_timings.make_for_a_whole_run,
+    "making patches to embed": gpu_timings.make_for_embedding,
     "compiling our step at 96 px": partial(gpu_timings.compile_our_step, large=False),
-    "compiling our runs at 224 px": gpu_timings.compile_our_runs,
+    "compiling our step at 224 px": partial(gpu_timings.compile_our_step, large=True),
     "compiling the plain step at 96 px": partial(gpu_timings.compile_plain_step, large=False),
     "compiling the plain step at 224 px": partial(gpu_timings.compile_plain_step, large=True),
 }
-_PATCHES, _OUR_96, _OUR_224, _PLAIN_96, _PLAIN_224 = PREPARATIONS
+_SHORT, _WHOLE, _MANY, _OUR_96, _OUR_224, _PLAIN_96, _PLAIN_224 = PREPARATIONS
 
 ROWS: Mapping[str, Row] = {
-    "checks": Row(gpu_checks.eager, timed=False),
-    "capture": Row(gpu_checks.captured, timed=False),
-    "ranks": Row(gpu_checks.ranks, timed=False),
+    "checks-1": Row(partial(gpu_checks.eager, half=0)),
+    "checks-2": Row(partial(gpu_checks.eager, half=1)),
+    "capture": Row(gpu_checks.captured),
+    "ranks": Row(gpu_checks.ranks),
+    "models": Row(gpu_models.models),
     "step-96": Row(partial(gpu_timings.step, large=False), needs=(_OUR_96, _PLAIN_96)),
     "step-224": Row(partial(gpu_timings.step, large=True), needs=(_OUR_224, _PLAIN_224)),
-    "run": Row(gpu_timings.run, needs=(_PATCHES, _OUR_224)),
-    "stains": Row(gpu_timings.stains, needs=(_PATCHES, _OUR_224)),
-    "embedding": Row(gpu_timings.embedding, needs=(_PATCHES,)),
+    "run": Row(gpu_timings.run, needs=(_SHORT, _WHOLE)),
+    "stains": Row(gpu_timings.stains, needs=(_SHORT,)),
+    "embedding": Row(gpu_timings.embedding, needs=(_MANY,)),
+    "prediction": Row(gpu_timings.prediction, needs=(_MANY,)),
 }
 
 
@@ -107,14 +106,14 @@ def _kill_with_children(process: psutil.Process) -> None:
 
 
 def run_rows(rows: Mapping[str, Row], folder: Path, size: Size, seconds: float) -> Sequence[str]:
-    deadline = time.monotonic() + seconds
-    timed = {name: row.work for name, row in rows.items() if row.timed}
-    first = {name: row.work for name, row in rows.items() if not row.timed}
-    first |= {name: PREPARATIONS[name] for row in rows.values() for name in row.needs}
-    failed = run_together(first, folder, size, seconds * (UNTIMED_SHARE if timed else 1))
-    for done, (name, work) in enumerate(timed.items(), 1):
-        left = deadline - time.monotonic() - (len(timed) - done) * LEAST_SHARE * seconds
-        failed += run_together({name: work}, folder, size, left)
+    """Gives each row `seconds`, and returns what failed. Rows share their preparations."""
+    failed, prepared = [], set[str]()
+    for name, row in rows.items():
+        deadline = time.monotonic() + seconds
+        needed = {need: PREPARATIONS[need] for need in row.needs if need not in prepared}
+        prepared |= needed.keys()
+        failed += run_together(needed, folder, size, seconds)
+        failed += run_together({name: row.work}, folder, size, deadline - time.monotonic())
     return failed
 
 
@@ -124,7 +123,7 @@ def main() -> None:
     )
     parser.add_argument("--only", action="append", choices=ROWS)
     parser.add_argument("--rehearse", action="store_true")
-    parser.add_argument("--minutes", type=float, default=MINUTES, help="for a slower GPU")
+    parser.add_argument("--minutes", type=float, default=ROW_MINUTES, help="each row's limit")
     arguments = parser.parse_args()
     if arguments.rehearse:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
@@ -137,8 +136,8 @@ def main() -> None:
         sys.exit("There is no GPU here. --rehearse runs the same code on the CPU.")
     rows = {name: ROWS[name] for name in arguments.only or ROWS}
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        # Compile times start from nothing, and four compilers share the cores.
-        os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "4")
+        # Compile times start from nothing, and two compilers share the cores.
+        os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "8")
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{folder}/compiled"
         size, seconds = REHEARSAL if arguments.rehearse else FULL, 60 * arguments.minutes - 15
         failed = run_rows(rows, Path(folder), size, seconds)

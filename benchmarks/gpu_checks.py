@@ -37,7 +37,8 @@ def _close(found: float, expected: float) -> str | None:
 
 
 def _settings(bench: Bench, rule: str, backbone: str, dropout: float, **train: object) -> Settings:
-    settings = bench.settings(rule, backbone, 8, **{"loader_workers": 0, **train})
+    plain = {"loader_workers": 0, "capture": False, "compile": False}
+    settings = bench.settings(rule, backbone, 8, **plain | train)
     # So that the penalties are active in the steps that are watched.
     warmups = {name: 1 for name in ALGORITHMS[rule].hyperparameters if "warmup_steps" in name}
     hparams = {**settings.hparams, **warmups, "dropout": dropout}
@@ -55,7 +56,9 @@ def _losses(trainer: Trainer, first: int, watched: int) -> list[Tensor]:
 
 def check_step(bench: Bench, rule: str, backbone: str, **train: object) -> str | None:
     """The first loss is the CPU's in float32."""
-    plain = replace(bench, world=World()).trainer(_settings(bench, rule, backbone, 0))
+    plain = replace(bench, world=World()).trainer(
+        _settings(bench, rule, backbone, 0, precision="float32")
+    )
     (expected,) = _losses(plain, 1, 0)
     settings = _settings(bench, rule, backbone, 0, augment_on="device", **train)
     losses = _losses(bench.trainer(settings), 3, 2)
@@ -97,7 +100,7 @@ def check_ranks(bench: Bench, **train: object) -> str | None:
     return _close(*losses)
 
 
-def _report(checks: Mapping[str, Check]) -> None:
+def report(checks: Mapping[str, Check]) -> None:
     failures = 0
     for title, check in checks.items():
         try:
@@ -111,13 +114,19 @@ def _report(checks: Mapping[str, Check]) -> None:
         sys.exit(1)
 
 
-def eager(setup: Setup) -> None:
+def _rules(setup: Setup, half: int) -> list[str]:
+    return list(setup.size.checked_rules or ALGORITHMS)[half::2]
+
+
+def eager(setup: Setup, half: int) -> None:
     backbone, bench = setup.size.checked_backbone, setup.few_patches(setup.size.small)
     check = partial(check_step, bench)
-    checks = {r: partial(check, r, backbone) for r in setup.size.checked_rules or ALGORITHMS}
-    for rule in ("ERM", "MLDG"):
-        checks[f"{rule} in float16"] = partial(check, rule, backbone, precision="float16")
-    _report(checks | {"ERM, compiled": partial(check, "ERM", "tiny", compile=True)})
+    checks = {r: partial(check, r, backbone) for r in _rules(setup, half)}
+    if half:
+        for rule in ("ERM", "MLDG"):
+            checks[f"{rule} in float16"] = partial(check, rule, backbone, precision="float16")
+        checks["ERM, compiled"] = partial(check, "ERM", "tiny", compile=True)
+    report(checks)
 
 
 def captured(setup: Setup) -> None:
@@ -133,14 +142,14 @@ def captured(setup: Setup) -> None:
         "Mixup, compiled and captured": partial(check, "Mixup", "tiny", False, compile=True),
         "a false declaration falls back": partial(check, "ReadsItsLoss", backbone, False),
     }
-    _report(checks)
+    report(checks)
 
 
 def ranks(setup: Setup) -> None:
     if torch.cuda.device_count() == 1:
         print("skipped two ranks: they need two GPUs")
         return
-    _report(
+    report(
         {
             title: partial(check_ranks, setup.few_patches(setup.size.small), capture=capture)
             for title, capture in [("two ranks", False), ("two ranks, captured", True)]

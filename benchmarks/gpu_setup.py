@@ -20,13 +20,30 @@ class Size:
     checkpoints: int
     every: int
     timed_steps: int
+    embedded: int
+    """The patches that embedding and prediction are timed on."""
+    scale: int
+    """A whole run is this many times as long, on this many times the patches, as a short one."""
+    vit: str
+    blends: tuple[tuple[str, ...], ...]
     checked_backbone: str
     checked_rules: tuple[str, ...] = ()
     """All of them, if empty."""
 
 
-FULL = Size("resnet50", "resnet50", 96, 224, 32, 26, 20, 20, "resnet18")
-REHEARSAL = Size("tiny", "test_resnet", 16, 32, 16, 3, 2, 1, "tiny", ("ERM", "DANN", "Mixup"))
+FULL = Size(
+    *("resnet50", "resnet50", 96, 224, 32, 25, 20, 20, 200_000, 10),
+    vit="vit_small_patch16_224",
+    blends=(("Probe", "ERM"), ("Robust",)),
+    checked_backbone="resnet18",
+)
+REHEARSAL = Size(
+    *("tiny", "test_resnet", 16, 32, 16, 3, 2, 1, 200, 1),
+    vit="test_vit",
+    blends=(("Probe", "ERM"),),
+    checked_backbone="tiny",
+    checked_rules=("ERM", "DANN", "Mixup"),
+)
 
 
 @dataclass(frozen=True)

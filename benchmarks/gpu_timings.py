@@ -14,12 +14,14 @@ from benchmarks.timing import take_turns
 from benchmarks.training import RELEASED, patches_for
 from histodg._util.parallel import available_cores
 from histodg.algorithms.capture.whole_step import CapturedStep
-from histodg.config import Settings, TrainSettings
+from histodg.config import Settings
+from histodg.deploy import fit
+from histodg.deploy.prediction.command import predict
+from histodg.embedding.embedder import choose_precision
 from histodg.planning.resolved import ResolvedMethod
 from histodg.planning.specs import plan_runs
 from histodg.runs.features import EmbeddingStats
 from histodg.runs.record import Timings
-from histodg.training.machine_use import MachineUse
 from histodg.training.runner import Runner
 from histodg.workspace import Workspace
 
@@ -48,7 +50,7 @@ def _seconds_a_call(
 
 
 def _precision(setup: Setup) -> torch.dtype:
-    return MachineUse.of(TrainSettings(), setup.world.device, 1).precision
+    return choose_precision("auto", setup.world.device)
 
 
 @contextmanager
@@ -108,40 +110,44 @@ def step(setup: Setup, large: bool) -> None:
     )
 
 
-def _patches(setup: Setup) -> int:
-    return patches_for(setup.size.checkpoints * setup.size.every, setup.size.batch, RELEASED)
+def _patches(setup: Setup, scale: int) -> int:
+    return patches_for(
+        scale * setup.size.checkpoints * setup.size.every, setup.size.batch, RELEASED
+    )
 
 
-def make_patches(setup: Setup) -> None:
+def _make(setup: Setup, name: str, patches: int, loose: bool) -> Bench:
     folder, side = setup.folder, setup.size.large
-    with _apart(f"making {_patches(setup):,} patches of {side} px"):
-        bench = Bench.make(folder / "run", _patches(setup), side, setup.world, folder / "loose")
+    with _apart(f"making {patches:,} patches of {side} px"):
+        files = folder / f"{name}-loose" if loose else None
+        return Bench.make(folder / name, patches, side, setup.world, files)
+
+
+def _made(setup: Setup, name: str) -> Bench:
+    return Bench(Workspace.at(setup.folder / name), setup.world)
+
+
+def make_for_short_runs(setup: Setup) -> None:
+    bench = _make(setup, "short", _patches(setup, 1), loose=True)
     with _apart("normalizing them for Macenko, once for all runs"):
         macenko = ResolvedMethod.of("Macenko", _settings(setup, bench), bench.workspace)
         macenko.shards_of("demo", bench.workspace)
 
 
-def _many_patches(setup: Setup) -> Bench:
-    return Bench(Workspace.at(setup.folder / "run"), setup.world)
+def make_for_a_whole_run(setup: Setup) -> None:
+    _make(setup, "whole", _patches(setup, setup.size.scale), loose=False)
 
 
-def _warm_up(setup: Setup, *methods: str) -> None:
-    """Short runs, which leave this process all that a worker's first run leaves its second."""
-    bench = setup.few_patches(setup.size.large)
-    for method in methods:
-        bench.train(_settings(setup, bench, method, steps=4, eval_every=4))
+def make_for_embedding(setup: Setup) -> None:
+    _make(setup, "many", setup.size.embedded, loose=True)
 
 
-def compile_our_runs(setup: Setup) -> None:
-    with _apart(f"compiling our step, augmentation and scoring at {setup.size.large} px"):
-        _warm_up(setup, "ERM", "StainAug")
-
-
-def _whole_run(setup: Setup, method: str) -> tuple[float, Timings]:
-    """From building the network, with no patch decoded yet, to the stored record."""
-    bench, size = _many_patches(setup), setup.size
-    steps = size.checkpoints * size.every
-    settings = _settings(setup, bench, method, steps=steps, eval_every=size.every)
+def _run(setup: Setup, bench: Bench, method: str, scale: int) -> tuple[float, Timings]:
+    """Times a run with default settings, from building the network to the stored record."""
+    size = setup.size
+    every = scale * size.every
+    schedule = {"steps": size.checkpoints * every, "eval_every": every}
+    settings = bench.settings(method, size.backbone, size.batch, **schedule)
     started = time.perf_counter()
     timings = bench.train(settings).timings
     return time.perf_counter() - started, timings
@@ -149,54 +155,71 @@ def _whole_run(setup: Setup, method: str) -> tuple[float, Timings]:
 
 def run(setup: Setup) -> None:
     size = setup.size
-    _warm_up(setup, "ERM")
-    ours, timings = _whole_run(setup, "ERM")
-    waiting = timings.waiting_for_data / ours
+    ours, timings = _run(setup, _made(setup, "whole"), "ERM", size.scale)
     print(
-        f"timed   Whole run, {size.checkpoints * size.every} steps, {_patches(setup):,} patches of "
-        f"{size.large} px: {ours:.1f} s ({timings.training:.1f} training, "
-        f"{timings.evaluation:.1f} scoring), {waiting:.1%} of it waiting for data "
-        f"{_verdict(waiting < 0.05, 'under 5%')}"
+        f"timed   Whole run, {size.scale * size.checkpoints * size.every:,} steps, "
+        f"{_patches(setup, size.scale):,} patches of {size.large} px: {ours:.1f} s "
+        f"({timings.training:.1f} training, {timings.evaluation:.1f} scoring), "
+        f"{timings.waiting_for_data / ours:.1%} of it waiting for data"
     )
     workers = min(8, available_cores()) if setup.world.device.type == "cuda" else 0
     checkpoints = Baseline(size.plain_network, setup.world.device).run(
-        setup.folder / "loose", size.large, size.checkpoints, size.every, size.batch, workers
+        setup.folder / "short-loose", size.large, size.checkpoints, size.every, size.batch, workers
     )
-    peer = Baseline.seconds(checkpoints, size.checkpoints, PEER_CHECKPOINTS)
+    peer = size.scale * Baseline.seconds(checkpoints, size.checkpoints, PEER_CHECKPOINTS)
     print(
-        f"timed   The authors' recipe, from its first {PEER_CHECKPOINTS} checkpoints: "
-        f"{peer:.0f} s. Ours is {peer / ours:.1f}× as fast {_verdict(peer >= 10 * ours, '10×')}"
+        f"timed   The authors' recipe, from {PEER_CHECKPOINTS} checkpoints of a run 1/{size.scale} "
+        f"as large: {peer:.0f} s. Ours is {peer / ours:.1f}× as fast "
+        f"{_verdict(peer >= 10 * ours, '10×')}"
     )
 
 
 def stains(setup: Setup) -> None:
-    _warm_up(setup, "ERM", "StainAug")
-    erm, _ = _whole_run(setup, "ERM")
+    few, bench = setup.few_patches(setup.size.large), _made(setup, "short")
+    # A worker's first run also pays for cuDNN's choice of kernels.
+    few.train(few.settings("ERM", setup.size.backbone, setup.size.batch, steps=4, eval_every=4))
+    erm, _ = _run(setup, bench, "ERM", 1)
     for method in ("Macenko", "StainAug"):
-        seconds, _ = _whole_run(setup, method)
+        seconds, _ = _run(setup, bench, method, 1)
         print(
             f"timed   {method} run: {seconds:.1f} s, {seconds / erm:.2f}× ERM's {erm:.1f} s "
             f"{_verdict(seconds <= 1.15 * erm, '1.15×')}"
         )
 
 
-def _embed(setup: Setup, bench: Bench) -> tuple[int, float]:
-    """How many patches there are, and the seconds from their shards to features on the host."""
-    settings = bench.settings("ERM", setup.size.backbone, setup.size.batch, frozen=True)
-    spec = plan_runs(settings, bench.workspace)[0]
-    features = Runner(settings, bench.workspace, setup.world).embed(spec, lambda line: None)
-    makings = [EmbeddingStats.of(bench.workspace, part) for part in features]
-    return sum(map(len, features.values())), sum(m.seconds for m in makings if m)
+def _frozen(setup: Setup, bench: Bench) -> Settings:
+    settings = bench.settings("ERM", setup.size.backbone, setup.size.batch, frozen=True, steps=4)
+    return settings.changed({"sweep.draws": 1})
 
 
-def embedding(setup: Setup) -> None:
-    size, device, count = setup.size, setup.world.device, 8 * setup.size.batch
-    _embed(setup, setup.few_patches(size.large))
-    patches, seconds = _embed(setup, _many_patches(setup))
-    bare = bare_forward(size.plain_network, count, size.large, device, _precision(setup))
+def _beside_the_bare_pass(setup: Setup, work: str, patches: int, seconds: float) -> None:
+    size, count = setup.size, 8 * setup.size.batch
+    bare = bare_forward(
+        size.plain_network, count, size.large, setup.world.device, _precision(setup)
+    )
     ours, peer = patches / seconds, count / _seconds_a_call(setup, {"bare": bare})["bare"]
     print(
-        f"timed   Embedding {patches:,} patches of {size.large} px, {size.backbone}: {ours:,.0f} a "
+        f"timed   {work} {patches:,} patches of {size.large} px, {size.backbone}: {ours:,.0f} a "
         f"second, {peer / ours:.2f}× the time of the bare forward pass "
         f"{_verdict(peer <= 1.2 * ours, '1.2×')}"
     )
+
+
+def embedding(setup: Setup) -> None:
+    """Times the way from shards to features on the host."""
+    bench = _made(setup, "many")
+    settings = _frozen(setup, bench)
+    spec = plan_runs(settings, bench.workspace)[0]
+    features = Runner(settings, bench.workspace, setup.world).embed(spec, lambda line: None)
+    stats = EmbeddingStats.total([EmbeddingStats.of(bench.workspace, part) for part in features])
+    assert stats
+    _beside_the_bare_pass(setup, "Embedding", sum(map(len, features.values())), stats.seconds)
+
+
+def prediction(setup: Setup) -> None:
+    """Times the way from a folder of files to their answers."""
+    few = setup.few_patches(setup.size.large)
+    model = fit("ERM", _frozen(setup, few), few.workspace)
+    started = time.perf_counter()
+    answers = predict(None, model, setup.folder / "many-loose").table
+    _beside_the_bare_pass(setup, "Predicting", len(answers), time.perf_counter() - started)

@@ -144,18 +144,21 @@ class TrainSettings(SettingsGroup):
     """Keep the weights of each measure's best checkpoint: up to four files a run. A run that
     finished without them is trained again."""
     precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    """What the backbone computes in; all else stays in float32. Auto is bfloat16 from the A100 on,
-    float16 on the V100 and T4, and otherwise float32. Any other value has its own runs and
-    features."""
+    """What the backbone computes in; all else stays in float32. Auto is bfloat16 from the A100 on
+    and on a CPU that has instructions for it, float16 on the V100 and T4, and otherwise float32. It
+    is checked against float32 on the first images, and falls back if they disagree. Any other value
+    has its own runs and features."""
     augment_on: Literal["auto", "host", "device"] = "auto"
     """Where patches are augmented. Auto is the device if it is a GPU."""
-    compile: bool = False
-    """Pass the backbone through `torch.compile`, once for a worker's runs. It needs a C++
-    compiler."""
-    capture: bool = False
+    compile: bool | Literal["auto"] = "auto"
+    """Pass the backbone through `torch.compile`, once for a worker's runs. It needs a C++ compiler.
+    Auto does so where a GPU has 20,000 steps of fine-tuning to do, and goes on without if it
+    fails."""
+    capture: bool | Literal["auto"] = "auto"
     """Replay each step as a CUDA graph: the whole step where the rule allows it, and otherwise the
     backbone's passes. The first replays are checked against ordinary steps, and the run falls back
-    if they differ. It needs more memory, and does nothing for bags."""
+    if they differ. It does nothing for bags. Auto captures where one GPU fine-tunes for 100 steps
+    or more, and goes on without if that takes too much memory."""
     checkpoint_activations: bool = False
     """Compute each block of the backbone again in the backward pass. That saves memory, costs a
     second forward pass, and gives the same weights."""
@@ -414,6 +417,8 @@ def _explain(problem: ErrorDetails) -> str:
     path = [str(part) for part in problem["loc"]]
     if path[0] == "hparams" and len(path) > 1:
         return f"hparams.{path[1]} must be one value. To search a range, use search.{path[1]}."
+    if path[:2] in (["train", "compile"], ["train", "capture"]):
+        return f"train.{path[1]} cannot be {problem['input']!r}. Give true, false or auto."
     name = ".".join(path)
     section = Search if path[0] == "search" and len(path) > 1 else Settings
     if len(path) == 2 and section is Settings:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, Unpack
 
+from histodg.errors import UserError
 from histodg.workspace import ORIGINAL, Workspace
 
 if TYPE_CHECKING:
@@ -302,11 +303,21 @@ class Study:
         *,
         variant: str = ORIGINAL,
         transform: Callable[[Any], Any] | None = None,
+        part: Literal["training", "validation", "test"] | None = None,
+        fold: str | None = None,
+        trial: int = 0,
+        metadata: bool = False,
+        length: bool = False,
     ) -> WebDataset:
         """Stream the (image, label) pairs of some domains or all, for your own training loop.
 
+        `part` keeps the samples that histodg's own runs have there in this `trial`. `fold` is a
+        fold's name or a site that it holds out, and without one the parts are those of `fit`.
+        `metadata` adds a third item, a dict of `site`, `patient` and `key`. With `length`, `len`
+        gives this rank's number of samples.
+
         Shards that are not here are streamed from the remote. Under DDP each rank gets an equal
-        share, so fewer samples than there are ranks may be left out.
+        share, and another in each epoch, so fewer samples than there are ranks may be left out.
         """
         from histodg.shards.loader import variant_index, web_dataset
 
@@ -314,7 +325,16 @@ class Study:
         if domains is None:
             domains = index.description.info.domains
         chosen = [domains] if isinstance(domains, str) else domains
-        return web_dataset(index, self.workspace, chosen, transform)
+        rows = None
+        if part is not None:
+            from histodg.training.fold_rows import rows_of_part
+
+            rows = rows_of_part(self.workspace, index, fold, part, trial)
+        elif fold is not None:
+            raise UserError('A fold needs a part: "training", "validation" or "test".')
+        return web_dataset(
+            index, self.workspace, chosen, transform, rows=rows, metadata=metadata, length=length
+        )
 
     def upgrade(self, *, dry_run: bool = False, force: bool = False) -> Upgrade:
         """Bring the pipeline files and settings up to date. Nothing is trained or packed again."""

@@ -18,7 +18,18 @@ from histodg.doctor.checks import check_library
 from histodg.doctor.examination import check_remote_in_child
 from histodg.errors import UserError
 
-CHECKS = ["packages", "PATH", "git", "DVC", "devices", "OpenCV", "OpenSlide", "TIAToolbox", "disk"]
+CHECKS = [
+    "packages",
+    "PATH",
+    "git",
+    "DVC",
+    "devices",
+    "OpenCV",
+    "OpenSlide",
+    "TIAToolbox",
+    "disk",
+    "/dev/shm",
+]
 slow = pytest.mark.slow
 
 

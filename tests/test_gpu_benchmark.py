@@ -26,7 +26,8 @@ def test_a_rehearsal_prints_every_row(shell):
     assert "FAILED" not in printed and "warning " not in printed
     assert "ok      a false declaration falls back" in printed
     targets = [line.split("(target ")[1] for line in printed.splitlines() if "(target " in line]
-    expected = ["1.3×", "1.3×", "under 5%", "10×", "1.15×", "1.15×", "1.2×"]
+    expected = ["1.3×", "1.3×", "10×", "1.15×", "1.15×", "1.2×", "1.2×"]
+    assert "ok      a ViT by Probe and ERM" in printed and "ok      bags through" in printed
     assert [target.split(":")[0] for target in targets] == expected
 
 

@@ -66,7 +66,7 @@ SECTIONS: dict[str, tuple[Component, ...]] = {
     ),
 }
 SHOWN: dict[Component, tuple[str, ...]] = {
-    Report: ("verdict", "scores", "text", "save"),
+    Report: ("verdict", "scores", "text", "to_dict", "save"),
     Model: (
         "classes",
         "predict",
@@ -81,6 +81,7 @@ SHOWN: dict[Component, tuple[str, ...]] = {
     ),
     ModelCard: ("caveats", "facts"),
     **dict.fromkeys((Calibrated, *PLAIN_RESULTS), ()),
+    histodg.Status: ("to_dict",),
     Hyperparameter: ("__init__",),
     Backbone: ("__init__", "train"),
     Pooling: ("build", "pool", "pool_joined"),

@@ -27,12 +27,13 @@ def by_group(rows: pd.DataFrame, target: Target) -> pd.DataFrame:
 
 def averaged(rows: pd.DataFrame, members: Sequence[pd.DataFrame], target: Target) -> pd.DataFrame:
     """Gives these rows the mean of the members' predictions."""
-    columns, total = target.prediction_columns, 0.0
+    columns = target.prediction_columns
+    total = np.zeros((len(rows), len(columns)))
     for member in members:
         # Column by column, which for a small site is many times as fast as taking a table.
         predictions = np.array([member[column] for column in columns], np.float64).T
-        total = total + predictions[_places(rows, member)]
-    return rows.assign(**dict(zip(columns, np.transpose(total) / len(members), strict=True)))
+        total += predictions[_places(rows, member)]
+    return rows.assign(**dict(zip(columns, total.T / len(members), strict=True)))
 
 
 def _places(rows: pd.DataFrame, member: pd.DataFrame) -> NDArray[np.intp]:

@@ -191,7 +191,7 @@ def _sweep(workspace: Workspace, info: DatasetInfo, budget: Budget | None) -> di
     for candidate in others:
         if {*_spelt(candidate.methods)} <= {*plan}:
             continue
-        if reason := _obstacle(candidate, settings, workspace, budget):
+        if reason := why_skipped(candidate, settings, workspace, budget):
             name = Method.parse(candidate.methods[0]).backbone or candidate.methods[0]
             skipped[name] = reason
             say(f"Skipping {name}, which {reason}.")
@@ -208,7 +208,7 @@ def _spelt(methods: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(Method.parse(method).name for method in methods))
 
 
-def _obstacle(
+def why_skipped(
     candidate: Candidate, settings: Settings, workspace: Workspace, budget: Budget | None
 ) -> str | None:
     """Says why a candidate is not tried. The time comes first, to spare a needless download."""

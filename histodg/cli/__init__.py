@@ -10,7 +10,6 @@ from histodg.cli import algorithms, auto, data, models, report, sweep, workspace
 
 app = typer.Typer(
     no_args_is_help=True,
-    add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
-from histodg.cli.options import with_options
+from histodg.cli.options import AsJson, print_json, with_options
 from histodg.deploy.local.options import CalibrateOptions, EvaluateOptions
 from histodg.deploy.prediction.options import ExportOptions, PredictOptions
 from histodg.study import Study
@@ -137,6 +137,7 @@ def evaluate(
     out: Annotated[Path, Option(metavar="DIR", help="For the scores and the page.")] = Path(
         "evaluation"
     ),
+    as_json: AsJson = False,
     force: Force = False,
     **options: Any,
 ) -> None:
@@ -149,7 +150,11 @@ def evaluate(
     from histodg.deploy.local import commands
     from histodg.workspace.template import workspace_if_any
 
-    print(commands.evaluate(workspace_if_any(), model, source, out=out, force=force, **options))
+    found = commands.evaluate(workspace_if_any(), model, source, out=out, force=force, **options)
+    if as_json:
+        print_json(found.to_dict())
+    else:
+        print(found)
 
 
 @with_options(CalibrateOptions)

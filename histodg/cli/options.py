@@ -1,6 +1,7 @@
 """Gives a command the flags of the options that a TypedDict or a dataclass declares."""
 
 import inspect
+import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from types import NoneType, UnionType
@@ -11,6 +12,11 @@ from typer import Option
 from histodg._util.options import DeclaredOption, declared_options, flag
 
 Command = TypeVar("Command", bound=Callable[..., Any])
+AsJson = Annotated[bool, Option("--json", help="Print the result as JSON, for other programs.")]
+
+
+def print_json(result: dict[str, Any]) -> None:
+    print(json.dumps(result, indent=1, allow_nan=False))
 
 
 def with_options(*declarations: type, without: Iterable[str] = ()) -> Callable[[Command], Command]:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from histodg._util.progress import say
-from histodg.cli.options import with_options
+from histodg.cli.options import AsJson, print_json, with_options
 from histodg.study import Study
 from histodg.sweep.reporting import ReportOptions, RunFilters
 
@@ -31,6 +31,7 @@ def report(
         Path | None,
         typer.Option(metavar="DIR", help="Read a DomainBed or HistoDomainBed sweep instead."),
     ] = None,
+    as_json: AsJson = False,
     **options: Any,
 ) -> None:
     """Compare the methods that were run, and give a verdict.
@@ -49,9 +50,11 @@ def report(
     made = domainbed_report(domainbed, **options) if domainbed else Study.find().report(**options)
     page = made.save(out, figures=figures, force=force) if out else None
     statistics = statistics or bool(out)
-    print(
-        made.text(statistics=statistics, colour=wants_colour(), width=reading_width()), flush=True
-    )
+    if as_json:
+        print_json(made.to_dict())
+    else:
+        text = made.text(statistics=statistics, colour=wants_colour(), width=reading_width())
+        print(text, flush=True)
     if page:
         say(f"Wrote {page}, with Markdown, LaTeX, CSV and figures beside it.")
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from histodg._util.options import declared_options
-from histodg.cli.options import with_options
+from histodg.cli.options import AsJson, print_json, with_options
 from histodg.errors import UserError
 from histodg.study import Study
 from histodg.sweep.options import Slurm, SweepOptions
@@ -88,9 +88,14 @@ def sweep(
 
 def status(
     every_sweep: Annotated[bool, Option("--all", help="Also the sweeps before the last.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Show which runs are finished, running or failed.
 
     It also shows what each worker is doing, the time left, and the log of each failure.
     """
-    print(Study.find().status(every_sweep=every_sweep))
+    found = Study.find().status(every_sweep=every_sweep)
+    if as_json:
+        print_json(found.to_dict())
+    else:
+        print(found)

@@ -26,7 +26,7 @@ from histodg.deploy.card import CARD_KEY, FORMAT, is_model, read_card, require_s
 from histodg.deploy.card import ModelCard as ModelCard
 from histodg.deploy.familiarity import Descriptions, Distances, Judgement, ShiftDetector, appearance
 from histodg.deploy.networks import Networks
-from histodg.embedding.embedder import BATCH_SIZE, nearest_precision
+from histodg.embedding.embedder import batch_size_on, nearest_precision
 from histodg.errors import UserError
 from histodg.migrations.models import upgrade_tensors
 from histodg.models import BACKBONES
@@ -298,6 +298,7 @@ class Model:
     @advising("scoring", MEMORY_ADVICE)
     @torch.no_grad()
     def _pass(self, pixels: Tensor) -> tuple[Floats, Tensor]:
+        self.networks.settle(pixels)
         # By a hook, since a rule decides for itself how its backbone is called.
         features: list[Tensor] = []
         with self.networks.backbone.register_forward_hook(lambda *io: features.append(io[2])):
@@ -307,8 +308,12 @@ class Model:
     def batches(self, images: Iterable[Image]) -> Iterator[Tensor]:
         """Yields batches of the images on the device, sized and normalized as in training."""
         prepared = map(self._as_in_training, images)
+        sides = [
+            self.card.size,
+            *(m.network.input_size or 0 for m in self.card.members if m.network),
+        ]
         # `fit` refuses rules that look at their batch, but earlier releases saved them.
-        size = 1 if self.uses_test_batches else BATCH_SIZE
+        size = 1 if self.uses_test_batches else batch_size_on(self.device, max(sides))
         while group := list(islice(prepared, size)):
             yield torch.from_numpy(np.stack(group)).to(self.device)
 

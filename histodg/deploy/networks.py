@@ -55,8 +55,11 @@ class Networks(nn.Module):
             for member, n in zip(members, self._reads, strict=True)
         )
         self.embedders = [Embedder(backbone, precision) for backbone in self.frozen]
-        for network, number in zip(self.members, self._reads, strict=True):
-            network.precision = precision if number is None else torch.float32
+        self._fine_tuned = [
+            (network, Embedder(network.backbone, precision))
+            for network in self.members
+            if isinstance(network.backbone, Backbone)
+        ]
         self.targets = [member.target for member in members]
         shares = torch.tensor([member.weight for member in members])
         self.register_buffer("shares", shares / shares.sum(), persistent=False)
@@ -74,6 +77,14 @@ class Networks(nn.Module):
         backbone = self.members[0].backbone if self._reads[0] is None else self.frozen[0]
         assert isinstance(backbone, Backbone)
         return backbone
+
+    def settle(self, pixels: Tensor) -> None:
+        """Lets each backbone take its fastest path that agrees with float32 on these pixels."""
+        for embedder in self.embedders:
+            embedder.settle(pixels)
+        for network, embedder in self._fine_tuned:
+            embedder.settle(pixels)
+            network.precision = embedder.autocast
 
     def forward(self, pixels: Tensor) -> Tensor:
         features, outputs = [embedder.forward(pixels) for embedder in self.embedders], []

@@ -73,11 +73,11 @@ def pretrained(name: str, root: Path, train: TrainSettings, side: int) -> Descri
     import torch
 
     from histodg._util.gpus import usable_device
-    from histodg.embedding.embedder import Embedder, choose_precision
+    from histodg.embedding.embedder import Embedder
     from histodg.models import resolve_backbone
 
     source, device = resolve_backbone(name, root, train.ssl_weights), usable_device()
-    embedder = Embedder.build(source, side, device, choose_precision(train.precision, device))
+    embedder = Embedder.build(source, side, device, train.precision)
 
     def describe(images: Sequence[Image]) -> Matrix:
         return np.asarray(embedder(torch.from_numpy(np.stack(images))).cpu(), np.float64)

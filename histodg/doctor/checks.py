@@ -29,6 +29,7 @@ class Finding(NamedTuple):
 
 FULL_BYTES = 100e6
 LOW_BYTES = 5e9
+LEAST_SHARED_BYTES = 1e9
 
 
 def check_packages() -> Finding:
@@ -98,6 +99,18 @@ def check_disk(folder: Path) -> Finding:
         return Finding("ok", text)
     remedy = "Free some space, or work on another disk. Shards and checkpoints take gigabytes."
     return Finding("failed" if free < FULL_BYTES else "warning", text, remedy)
+
+
+def check_shared_memory(folder: Path = Path("/dev/shm")) -> Finding:
+    """Checks the room through which several GPUs, and very large batches, exchange their data."""
+    if not folder.is_dir():
+        return Finding("ok", f"this system has no {folder}")
+    free = shutil.disk_usage(folder).free
+    text = f"{free / 1e6:,.0f} MB free in {folder}"
+    if free >= LEAST_SHARED_BYTES:
+        return Finding("ok", text)
+    remedy = "Training on GPUs may need more. Start a container with --shm-size=8g."
+    return Finding("warning", text, remedy)
 
 
 SYSTEM_LIBRARIES = ("libGL", "libglib", "libgthread", "libxcb")

@@ -20,6 +20,7 @@ from histodg.doctor.checks import (
     check_packages,
     check_path,
     check_remote,
+    check_shared_memory,
     check_workspace,
     reinstall,
 )
@@ -72,6 +73,7 @@ def _checks(
         "git": check_git,
         **{name: partial(check_library_in_child, name) for name in LIBRARIES},
         "disk": partial(check_disk, folder),
+        "/dev/shm": check_shared_memory,
     }
     if workspace is None:
         checks["workspace"] = lambda: Finding("ok", "none here, so no remote was checked")

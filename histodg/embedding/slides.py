@@ -19,9 +19,7 @@ from histodg._util.progress import Tell, counted, duration, progress, say
 from histodg.config import Settings, TrainSettings
 from histodg.dataset import SMALL_SUFFIX, Bag
 from histodg.embedding.embedder import (
-    BATCH_SIZE,
     Embedder,
-    choose_precision,
     has_random_weights,
     precision_name,
 )
@@ -91,11 +89,12 @@ class SlideBags:
             if self._lacking(parts):
                 raise embedder.failure()
         domains = store.slides.patches["domain"].to_numpy()
-        rows = np.full((1 + max(part.view for part in parts), len(domains)), -1)
+        views = sorted({part.view for part in parts})
+        rows = np.full((len(views), len(domains)), -1)
         shards: list[BagShard] = []
         for part in parts:
             own = np.flatnonzero(domains == part.domain)
-            rows[part.view, own] = len(shards) + np.arange(len(own))
+            rows[views.index(part.view), own] = len(shards) + np.arange(len(own))
             shards += map(store.labelled, self._indexes[part].shards, own.tolist())
         plain = [shards[row] for row in rows[0] if row >= 0]
         return EmbeddedBags(store.as_index(shards), rows, self._warnings(plain))
@@ -225,7 +224,7 @@ class SlideEmbedder:
             ]
             with progress(f"Embedding {file.path.name}", len(slide.corners), tell=tell) as advance:
                 tiles = slide.tiles(TileViews(self._normalizer, views), advance)
-                while group := list(islice(tiles, BATCH_SIZE)):
+                while group := list(islice(tiles, embedder.batch_size(self.info.size))):
                     corners += [tile.corner for tile in group]
                     for view, spool in enumerate(spools):
                         pixels = torch.from_numpy(np.stack([tile.views[view] for tile in group]))
@@ -303,13 +302,12 @@ class SlideEmbedder:
 
     @cached_property
     def _embedder(self) -> Embedder:
-        precision = choose_precision(self.train.precision, self.device)
         return Embedder.build(
             self.resolved.backbone,
             self.info.size,
             self.device,
-            precision,
-            compile=self.train.compile,
+            self.train.precision,
+            compile=self.train.compile is True,
         )
 
     @cached_property

@@ -32,6 +32,10 @@ class Backbone(nn.Module):
     blueprint: dict[str, Any] | None = None
     """This tells timm or transformers how to build the network without weights, for a saved model.
     """
+    crop = 1.0
+    """Its makers show the network this share of a patch's side, about the centre."""
+    shortcut: Callable[[Tensor], Tensor] | None = None
+    """An embedder may set this, which then takes the place of the network."""
     per_patch = False
     """If this is set, each patch is standardized by its own statistics, not by `mean` and `std`."""
 
@@ -92,17 +96,25 @@ class Backbone(nn.Module):
         images = pixels.permute(0, 3, 1, 2).to(self.mean.dtype)
         if self.resizing is not None:
             images = self.resizing.t() @ images @ self.resizing
-        elif self.input_size not in (None, images.shape[-1]):
-            size = (self.input_size, self.input_size)
-            images = functional.interpolate(images, size, mode="bilinear", antialias=True)
+        elif self.input_size and (self.input_size != images.shape[-1] or self.crop < 1):
+            whole, kept = self.whole_and_kept()
+            images = functional.interpolate(images, (whole, whole), mode="bilinear", antialias=True)
+            images = images[..., kept, kept] if self.crop < 1 else images
         if self.per_patch:
             centred = images - images.mean((2, 3), keepdim=True)
             deviation = centred.square().mean((2, 3), keepdim=True).sqrt()
             return centred / deviation.clamp_min(LEAST_DEVIATION)
         return (images / 255 - self.mean) / self.std
 
+    def whole_and_kept(self) -> tuple[int, slice]:
+        """Returns the side that a patch is resized to, and the part of it that the network sees."""
+        assert self.input_size
+        whole = round(self.input_size / self.crop)
+        margin = (whole - self.input_size) // 2
+        return whole, slice(margin, margin + self.input_size)
+
     def forward(self, images: Tensor) -> Tensor:
-        output: Tensor = self.network(images)
+        output: Tensor = (self.shortcut or self.network)(images)
         return output[:, 0] if output.ndim == 3 else output
 
 

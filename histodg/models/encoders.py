@@ -31,7 +31,11 @@ class FoundationModel:
     """If this is set, the statistics in the model's own files come before `statistics`."""
     with_mean: bool = False
     """If this is set, the mean of the patch tokens joins the class token."""
+    crop: float = 1
+    """Its makers resize a patch so that this share of its side is the input, about the centre."""
     saw_tcga: bool = False
+    revision: int = 1
+    """This is raised when the features change, so that stored ones are not taken for them."""
 
     def input_statistics(self, mean: list[float] | None, std: list[float] | None) -> Statistics:
         """Returns the statistics to standardize by, given those in the model's own files."""
@@ -90,11 +94,20 @@ ENCODERS = {
         "prov-gigapath/prov-gigapath",
         "vit_giant_patch14_dinov2",
         {**_GIANT, "depth": 40, "patch_size": 16},
+        crop=224 / 256,
+        revision=2,
     ),
     "phikon": FoundationModel("owkin/phikon", saw_tcga=True),
     "phikon-v2": FoundationModel("owkin/phikon-v2", saw_tcga=True),
     "midnight": FoundationModel(
-        "kaiko-ai/midnight", None, {}, HALVES, trusts_config=False, saw_tcga=True
+        "kaiko-ai/midnight",
+        None,
+        {},
+        HALVES,
+        trusts_config=False,
+        with_mean=True,
+        saw_tcga=True,
+        revision=2,
     ),
     "kaiko-s16": _kaiko("vit_small_patch16_224"),
     "kaiko-s8": _kaiko("vit_small_patch8_224"),

@@ -77,8 +77,10 @@ def weights_file(name: str) -> Path:
 class _Pooled(nn.Module):
     """Makes a transformers vision model return one vector for each image."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, with_mean: bool = False) -> None:
+        """`with_mean` joins the mean of the patch tokens to the class token."""
         super().__init__()
+        self.with_mean = with_mean
         self.model: Any = getattr(model, "vision_model", model)  # of CLIP's two towers
         self.has_class_token = any(
             name.endswith(("cls_token", "class_embedding")) for name in self.model.state_dict()
@@ -89,6 +91,9 @@ class _Pooled(nn.Module):
         hidden: Tensor = self.model(pixel_values=images).last_hidden_state
         if hidden.ndim == 4:
             return hidden.mean((2, 3))
+        if self.with_mean:
+            first = 1 + getattr(self.model.config, "num_register_tokens", 0)
+            return torch.cat([hidden[:, 0], hidden[:, first:].mean(1)], 1)
         return hidden[:, 0] if self.has_class_token else hidden.mean(1)
 
 
@@ -114,7 +119,7 @@ def encoder_from_transformers(encoder: FoundationModel, place: str) -> Backbone:
     if encoder.trusts_config and optional_file(place, "preprocessor_config.json"):
         own = read_config(place, "preprocessor_config.json")
     mean, std = encoder.input_statistics(own.get("image_mean"), own.get("image_std"))
-    return wrap(model, mean, std, min(INPUT_SIZE, model.config.image_size))
+    return wrap(model, mean, std, min(INPUT_SIZE, model.config.image_size), encoder.with_mean)
 
 
 def load_transformers(name: str, replaced: dict[str, Any]) -> Any:
@@ -150,14 +155,16 @@ def load_transformers(name: str, replaced: dict[str, Any]) -> Any:
     return model
 
 
-def wrap(model: Any, mean: Sequence[float], std: Sequence[float], size: int) -> Backbone:
+def wrap(
+    model: Any, mean: Sequence[float], std: Sequence[float], size: int, with_mean: bool = False
+) -> Backbone:
     """Wraps a transformers model as a Backbone, with the blueprint that rebuilds it."""
-    network = _Pooled(model)
+    network = _Pooled(model, with_mean)
     attends = any("attention" in part or "attn" in part for part in network.state_dict())
     backbone = Backbone(network, mean, std, size if attends else None)
     config = json.loads(model.config.to_json_string())
     config.pop("_name_or_path", None)
-    backbone.blueprint = {"transformers": config}
+    backbone.blueprint = {"transformers": config} | ({"with_mean": True} if with_mean else {})
     return backbone
 
 
@@ -165,4 +172,7 @@ def empty_network(blueprint: dict[str, Any]) -> nn.Module:
     import transformers
 
     config = transformers.AutoConfig.for_model(**blueprint["transformers"])
-    return _Pooled(transformers.AutoModel.from_config(config, **_BUILD_OPTIONS))
+    return _Pooled(
+        transformers.AutoModel.from_config(config, **_BUILD_OPTIONS),
+        blueprint.get("with_mean", False),
+    )

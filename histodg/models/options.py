@@ -96,7 +96,7 @@ def empty_backbone(
     else:
         from histodg.models.hub import empty_network
     backbone = Backbone(empty_network(blueprint), mean, std, blueprint.get("built_for", input_size))
-    backbone.blueprint = blueprint
+    backbone.blueprint, backbone.crop = blueprint, blueprint.get("crop", 1.0)
     return _configured(backbone, input_size, standardize)
 
 

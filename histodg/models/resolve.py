@@ -92,8 +92,13 @@ def _encoder(encoder: FoundationModel, place: str, version: str) -> BackboneSour
             return encoder_from_transformers(encoder, place)
         from histodg.models.timm_models import encoder_from_timm
 
-        return encoder_from_timm(encoder, encoder.architecture, place)
+        backbone = encoder_from_timm(encoder, encoder.architecture, place)
+        if encoder.crop < 1 and backbone.blueprint:
+            backbone.crop = backbone.blueprint["crop"] = encoder.crop
+        return backbone
 
+    if encoder.revision > 1:
+        version = digest([version, encoder.revision])
     if not encoder.trusts_config:  # runs that followed its files are not these runs
         version = digest([version, encoder.statistics])
     return BackboneSource(build, version, pretrained_on_tcga=encoder.saw_tcga)

@@ -230,16 +230,26 @@ class _Conv2d(nn.Conv2d):
         if not self.norm:
             return self._convolve(input, self.weight, self.bias)
         (norm,) = self.norm
-        assert norm.running_mean is not None and norm.running_var is not None
         positions = input.numel() // (self.in_channels * self.stride[0] * self.stride[1])
         # Folding takes many small operations, each of which a GPU must launch. A compiler fuses
         # BatchNorm by itself, and would compile again for a batch that is folded otherwise.
         if not input.is_cpu or torch.compiler.is_compiling() or positions < self.weight[0].numel():
             return nn.BatchNorm2d.forward(norm, self._convolve(input, self.weight, self.bias))
-        # With frozen statistics BatchNorm is affine, and here weights are fewer than outputs.
+        # Here the weights are fewer than the outputs.
+        return self._convolve(input, *self._folded())
+
+    def fold_norm(self) -> None:
+        """Moves the BatchNorm into the weights for good, in a copy that is only used to predict."""
+        if self.norm:
+            self.weight, self.bias = (nn.Parameter(t.detach(), False) for t in self._folded())
+            self.norm = ()
+
+    def _folded(self) -> tuple[Tensor, Tensor]:
+        """Returns the weight and bias that include the BatchNorm, which is affine when frozen."""
+        (norm,) = self.norm
+        assert norm.running_mean is not None and norm.running_var is not None
         scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
-        shift = norm.bias - norm.running_mean * scale
-        return self._convolve(input, self.weight * scale[:, None, None, None], shift)
+        return self.weight * scale[:, None, None, None], norm.bias - norm.running_mean * scale
 
     def _convolve(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """Convolves, by one matrix product where the input is small and has many channels.

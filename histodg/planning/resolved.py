@@ -260,20 +260,37 @@ class ResolvedMethod:
             versions[SCANNER_AUG] = f"{ScannerAug.version} {spec.protocol.borders}"
         if not versions:
             return plain
-        # One that learns is fitted for each set of training domains, or the held-out one leaks in.
-        learns = name and getattr(STAINS[name], "fit", None) is not Augmenter.fit
+        fits = _fits_of_views(spec, STAINS[name] if name else Augmenter)
         return plain + [
             replace(
                 part,
                 augmenter="+".join(versions),
                 augmenter_version="+".join(versions.values()),
                 view=view,
-                fitted_on=tuple(spec.training_domains) if learns else (),
+                fitted_on=fitted_on,
             )
             for part in plain
             if part.domain in spec.training_domains
-            for view in range(1, spec.protocol.views + 1)
+            for view, fitted_on in fits.items()
         ]
+
+
+def _fits_of_views(spec: RunSpec, augmenter: type) -> dict[int, tuple[str, ...]]:
+    """Returns the domains that each of a run's augmented views is fitted on, by its number.
+
+    Those are training domains only, or a held-out one would leak in.
+    """
+    assert issubclass(augmenter, Augmenter)
+    training, views = spec.training_domains, range(1, spec.protocol.views + 1)
+    if augmenter.fit is Augmenter.fit:
+        return dict.fromkeys(views, ())
+    roles = spec.fold.roles
+    folds = list(spec.dealing.folds.values()) if spec.dealing else [[d] for d in roles.train]
+    if not augmenter.fits_folds_apart or roles.test or not spec.tests_new_sites or len(folds) < 3:
+        return dict.fromkeys(views, tuple(training))
+    # Every fold lends its style to as many views, and a run leaves out those of its held-out fold.
+    styles = enumerate(folds * -(-len(views) // (len(folds) - 1)), 1)
+    return {view: tuple(sites) for view, sites in styles if {*sites} <= {*training}}
 
 
 def components_of(resolved: ResolvedMethod, spec: RunSpec) -> Components:

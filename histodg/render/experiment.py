@@ -111,6 +111,9 @@ def curves_csv(results: Results, dataset: str) -> str:
                 for metric in shown
             )
             loss = mean_defined(point.validation_loss for point in points)
-            rows.append([method, step, f1, accuracy, loss, score])
+            trained = mean_defined(point.losses.get("loss") for point in points)
+            rows.append([method, step, f1, accuracy, loss, score, trained])
     names = "f1", "accuracy", "loss", "score"
-    return csv_text(["algorithm", "step", *(f"validation_{name}" for name in names)], rows)
+    return csv_text(
+        ["algorithm", "step", *(f"validation_{name}" for name in names), "training_loss"], rows
+    )

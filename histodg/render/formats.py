@@ -2,9 +2,11 @@
 
 import csv
 import io
+import json
 import re
 import textwrap
 from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
 
 from rich.color import ColorSystem
 from rich.console import Console
@@ -13,6 +15,9 @@ from tabulate import tabulate
 
 from histodg.render.document import Block, Command, Document, Drawing, Items, Paragraph, Section
 from histodg.render.table import SCREENED_OUT, Table, TableEntry, shade_colour
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 USUAL_WIDTH = 100
 
@@ -178,3 +183,9 @@ def csv_table(table: Table) -> str:
         columns.append(("screened out", ["yes" if out else "no" for out in dropped]))
     rows = zip(*(fields for _, fields in columns), strict=True)
     return csv_text([name for name, _ in columns], rows)
+
+
+def records(table: "pd.DataFrame") -> list[dict[str, Any]]:
+    """Returns a table's rows as JSON values, with None for what is undefined."""
+    rows: list[dict[str, Any]] = json.loads(table.to_json(orient="records", double_precision=15))
+    return rows

@@ -5,7 +5,7 @@ import io
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from histodg.analysis.compared import method_label, usual_rows
 from histodg.analysis.encoders import compare_encoders, near_misses
@@ -17,7 +17,7 @@ from histodg.render.chapter import Chapter
 from histodg.render.context import protocol_lines, warnings
 from histodg.render.details import encoder_lines, encoder_table, encoder_title
 from histodg.render.document import Block, Items, Paragraph, Section
-from histodg.render.formats import plain_text
+from histodg.render.formats import plain_text, records
 from histodg.render.paper import rank_table
 from histodg.render.scores import dataset_table, scores_csv
 from histodg.render.table import Table
@@ -103,6 +103,25 @@ class Report:
     def verdict(self) -> str:
         """The verdict's text, as the terminal shows it."""
         return self._verdict_text(None)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Returns what `histodg report --json` prints. An undefined score is None."""
+        verdicts = [
+            {
+                "dataset": chapter.dataset,
+                "metric": self.results.main_metric,
+                "baseline": chapter.verdict.baseline,
+                "above_chance": chapter.verdict.above_chance,
+                "above_baseline": chapter.verdict.winners,
+                "shortlist": chapter.verdict.comparison.shortlist,
+                "choice": chapter.verdict.choice,
+                "forecast": (found := chapter.verdict.forecast) and found.model_dump(mode="json"),
+                "command": chapter.wording.command,
+                "text": chapter.wording.lines,
+            }
+            for chapter in self.chapters
+        ]
+        return {"verdicts": verdicts, "scores": records(self.scores), "warnings": self.warnings()}
 
     def _verdict_text(self, width: int | None) -> str:
         verdicts = [chapter.verdict_section() for chapter in self.chapters]

@@ -3,10 +3,13 @@
 import hashlib
 import shlex
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from histodg.config import load_settings
 from histodg.errors import UserError, friendly_errors, unknown
@@ -46,13 +49,19 @@ def web_dataset(
     workspace: Workspace,
     domains: Sequence[str],
     transform: Callable[[Any], Any] | None = None,
+    *,
+    rows: NDArray[np.int64] | None = None,
+    metadata: bool = False,
+    length: bool = False,
 ) -> "WebDataset":
     """Yields (sample, truth). A sample is a PIL image or a bag's array, unless it is transformed.
 
-    The truth is a class's number, a value, or a time and an event.
+    The truth is a class's number, a value, or a time and an event. `rows` keeps only those of the
+    index. `metadata` adds a dict to each pair, and `length` gives the dataset a `len`.
     """
     from webdataset import WebDataset
 
+    from histodg.shards.rank_share import RankShare
     from histodg.shards.reader import REMEDY, Reader, absent_shards
 
     description = index.description
@@ -66,63 +75,52 @@ def web_dataset(
     for domain in set(domains) - set(description.info.domains):
         raise unknown("domain", domain, description.info.domains)
     absent, remote = absent_shards(Reader(index)), Remote.default(workspace.main)
-    sizes = {}
-    for number, shard in enumerate(description.shards):
-        if shard.domain not in domains:
+    samples, members = index.patches, {}
+    wanted = np.ones(len(samples), bool) if rows is None else np.isin(np.arange(len(samples)), rows)
+    for number, own in samples.groupby("shard").indices.items():
+        shard, places = description.shards[number], np.flatnonzero(wanted[own])
+        if shard.domain not in domains or not len(places):
             continue
         if number not in absent:
-            sizes[_local(index.location.shards / shard.path)] = shard.patches
+            members[_local(index.location.shards / shard.path)] = places
         elif remote:
-            sizes[_pipe(remote, shard)] = shard.patches
+            members[_pipe(remote, shard)] = places
         else:
             raise UserError(f"The shard {index.location.shards / shard.path} is missing. {REMEDY}")
-    share = _Share(sizes)
+    if not members:
+        raise UserError("None of these domains has a sample in that part. Leave out `domains`.")
+    share = RankShare(members)
     dataset = WebDataset(
-        list(sizes),
+        list(members),
         shardshuffle=False,
         nodesplitter=share.shards,
         workersplitter=None,
         empty_check=False,
     )
-    truth = dict(
-        zip(
-            index.patches["key"], description.info.target.truth(index.patches).tolist(), strict=True
-        )
-    )
+    truths = description.info.target.truth(samples).tolist()
+    about = zip(samples["key"], truths, samples["domain"], samples["group"], strict=True)
+    labelled = _Labelled({key: rest for key, *rest in about}, transform, metadata)
     pairs = dataset.compose(share.samples).decode("pil").to_tuple("png;jpg;features.npy", "__key__")
-    return pairs.map_tuple(transform, truth.__getitem__)
+    pairs = pairs.map(labelled)
+    return pairs.with_length(share.length, silent=True) if length else pairs
 
 
 @dataclass(frozen=True)
-class _Share:
-    """Splits by sample and not by shard: DDP hangs unless every rank takes as many steps."""
+class _Labelled:
+    """Gives a sample its truth. It is no closure, as a loader process may unpickle it."""
 
-    sizes: dict[str, int]
-    """The samples in each shard, by its address."""
+    about: dict[str, list[Any]]
+    """This has the truth, the site and the patient of each key."""
+    transform: Callable[[Any], Any] | None
+    metadata: bool
 
-    def _positions(self) -> dict[str, range]:
-        """Within each shard, those of this loader process."""
-        from webdataset.utils import pytorch_worker_info
-
-        rank, ranks, worker, workers = pytorch_worker_info()
-        each = sum(self.sizes.values()) // ranks
-        start, stop = (rank * each + each * n // workers for n in (worker, worker + 1))
-        positions = {}
-        for url, size in self.sizes.items():
-            positions[url] = range(max(start, 0), min(stop, size))
-            start, stop = start - size, stop - size
-        return positions
-
-    def shards(self, shards: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
-        positions = self._positions()
-        return (shard for shard in shards if positions[shard["url"]])
-
-    def samples(self, samples: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
-        positions, seen = self._positions(), dict.fromkeys(self.sizes, 0)
-        for sample in samples:
-            if seen[url := sample["__url__"]] in positions[url]:
-                yield sample
-            seen[url] += 1
+    def __call__(self, pair: tuple[Any, str]) -> tuple[Any, ...]:
+        sample, key = pair
+        truth, site, patient = self.about[key]
+        sample = self.transform(sample) if self.transform else sample
+        if self.metadata:
+            return sample, truth, {"site": site, "patient": patient, "key": key}
+        return sample, truth
 
 
 def _local(path: Path) -> str:

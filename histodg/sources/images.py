@@ -10,6 +10,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Literal, TypeVar
 
+import numpy as np
+from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from histodg._util.images import decode
@@ -181,14 +183,39 @@ def as_patch(
     A file that needs no change keeps its own bytes.
     """
     image = open_image(content, bits=bits)
-    whole = field is None or abs(field - min(image.size)) < 0.5
-    if whole and image.size == (size, size) and (extension := _plain_extension(image)):
+    if extension := _extension_if_kept(image, size, field):
         return content, extension
+    return encode_png(_resized(image, size, field)), "png"
+
+
+def patch_pixels(
+    content: bytes, size: int, field: float | None = None, bits: int | None = None
+) -> tuple[NDArray[np.uint8], Extension]:
+    """Returns the pixels of the file that `as_patch` makes, without encoding it."""
+    image = open_image(content, bits=bits)
+    if not (extension := _extension_if_kept(image, size, field)):
+        require_storable(image, content)
+        return np.array(_resized(image, size, field)), "png"
+    if extension == "jpg":  # OpenCV forgives a JPEG that is cut off.
+        load(image)
+    return _decoded(decode, content), extension
+
+
+def _is_whole(image: Image.Image, field: float | None) -> bool:
+    return field is None or abs(field - min(image.size)) < 0.5
+
+
+def _extension_if_kept(image: Image.Image, size: int, field: float | None) -> Extension | None:
+    unchanged = _is_whole(image, field) and image.size == (size, size)
+    return _plain_extension(image) if unchanged else None
+
+
+def _resized(image: Image.Image, size: int, field: float | None) -> Image.Image:
     image = to_rgb(image)
-    side = min(image.size) if whole or field is None else min(field, *image.size)
+    side = min(image.size) if field is None or _is_whole(image, field) else min(field, *image.size)
     left, top = (image.width - side) // 2, (image.height - side) // 2
     box = (left, top, left + side, top + side)
-    return encode_png(image.resize((size, size), Image.Resampling.BILINEAR, box)), "png"
+    return image.resize((size, size), Image.Resampling.BILINEAR, box)
 
 
 def require_storable(image: Image.Image, content: bytes) -> None:

@@ -78,6 +78,7 @@ class RandStainNA(Augmenter):
     for each sample, and the template from Gaussians fitted to training patches.
     """
 
+    fits_folds_apart = True
     SPACES = ("lab", "hsv", "hed")
 
     def fit(self, images: Iterable[Image]) -> None:

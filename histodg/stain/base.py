@@ -29,6 +29,11 @@ class Augmenter(ABC):
     """Changes the stain of each training sample at random."""
 
     version: ClassVar[int] = 1
+    fits_folds_apart: ClassVar[bool] = False
+    """Set this if a fit to each fold's sites, drawn from in turn, serves as well as one to all.
+
+    A frozen backbone then embeds each view once, for every run that trains on that fold.
+    """
 
     def fit(self, images: Iterable[Image]) -> None:  # noqa: B027
         """Learns from a sample of the run's training patches, which is read only if iterated."""

@@ -53,7 +53,20 @@ def train_runs(
         settings.train.model_copy(update={"frozen": frozen})
         for frozen in {spec.protocol.frozen for spec in specs}
     ]
-    _execute_or_fail(backlog, devices_for(trains, workers))
+    _execute_or_fail(backlog, embed_first(backlog, devices_for(trains, workers)))
+
+
+def embed_first(backlog: Backlog, devices: Devices) -> Devices:
+    """Embeds on the GPUs if frozen runs are then faster on the cores. Returns where they train."""
+    if under_torchrun() or (cores := devices.after_embedding()) is None:
+        return devices
+    try:
+        for job in filter(backlog.missing, backlog.work_list.jobs):
+            specs = job.unplanned or plan_runs(job.settings, backlog.workspace)
+            embed_for(specs, job.settings, backlog.workspace)
+    except UserError:  # Each run that lacks its features fails again, and stops no other.
+        return devices
+    return cores
 
 
 def embed_for(specs: Sequence[RunSpec], settings: Settings, workspace: Workspace) -> None:

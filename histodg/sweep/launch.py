@@ -19,6 +19,7 @@ from histodg.runs.store import Needs
 from histodg.sweep.executor import (
     announce,
     derive_variants,
+    embed_first,
     execute,
     take_finished,
     warn_of_retraining,
@@ -41,6 +42,7 @@ from histodg.sweep.status import Status, experiment_statuses, failure_lines, tot
 from histodg.sweep.work_list import Experiment, WorkList
 from histodg.workspace import ORIGINAL, Workspace
 from histodg.workspace.dvc import build_shards
+from histodg.workspace.requirements import write_requirements
 
 
 def screened_sweeps(workspace: Workspace, whole: Sweep) -> Iterator[Sweep]:
@@ -125,7 +127,7 @@ class Local:
             Ledger(backlog.workspace, experiment).reset()
         recorder = Recorder(sweep, backlog)
         recorder.record_all_finished()
-        execute(backlog, self.devices, recorder.record_if_finished)
+        execute(backlog, embed_first(backlog, self.devices), recorder.record_if_finished)
         recorder.record_all_finished()
         return True
 
@@ -184,6 +186,7 @@ def _devices(workspace: Workspace, request: SweepRequest, workers: int | None) -
 
 def plan_sweep(workspace: Workspace, request: SweepRequest) -> Sweep:
     check_request(workspace, request)
+    write_requirements(workspace)
     variants = ORIGINAL, *request.settings.shards.variants
     build_shards(workspace, [(d, v) for d in request.datasets for v in variants], stream=True)
     return Sweep(

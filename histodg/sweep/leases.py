@@ -16,6 +16,8 @@ from histodg.errors import UserError
 
 MOST_CPU_WORKERS = 8
 """The most workers without `--workers`. Each holds torch in memory, and may hold a backbone."""
+CORES_A_GPU = 4
+"""Frozen runs leave a GPU for the host if it has at least so many workers in that GPU's place."""
 
 
 @dataclass(frozen=True)
@@ -25,13 +27,15 @@ class Lease:
     gpus: list[str]
     cores: int
     locks: list[BaseFileLock] = field(default_factory=list)
+    hides_gpus: bool = False
 
     def environment(self, processes: int) -> dict[str, str]:
+        chooses = self.gpus or self.hides_gpus
         return {
             "OMP_NUM_THREADS": str(max(1, self.cores // processes)),
             **os.environ,
             PARENT_VARIABLE: str(os.getpid()),
-            **({"CUDA_VISIBLE_DEVICES": ",".join(self.gpus)} if self.gpus else {}),
+            **({"CUDA_VISIBLE_DEVICES": ",".join(self.gpus)} if chooses else {}),
         }
 
     def release(self) -> None:
@@ -45,8 +49,12 @@ class Devices:
     The default is as many as the GPUs allow. Without GPUs it is one, or one a core if frozen.
     """
 
-    def __init__(self, train: TrainSettings, workers: int | None = None) -> None:
-        self.gpus, self.processes, self._chosen = visible_gpus(), train.processes, workers
+    def __init__(
+        self, train: TrainSettings, workers: int | None = None, *, on_host: bool = False
+    ) -> None:
+        """`on_host` keeps the workers off the GPUs."""
+        self.train, self.processes, self._chosen = train, train.processes, workers
+        self.gpus, self._on_host = [] if on_host else visible_gpus(), on_host
         # Ranks wait for each other, so a neighbour that slowed one would stall them all.
         self.runs_per_gpu = train.runs_per_gpu if self.gpus and self.processes == 1 else 1
         room = len(self.gpus) // self.processes * self.runs_per_gpu
@@ -68,6 +76,21 @@ class Devices:
                 f"{len(self.gpus)} are visible. {remedy}"
             )
 
+    def after_embedding(self) -> "Devices | None":
+        """Returns the cores, if they train more frozen runs at once than the GPUs would.
+
+        Such a run is too small to fill a GPU. Workers or GPUs that the user has set out stay.
+        """
+        train = self.train
+        if (
+            not (self.gpus and train.frozen)
+            or self._chosen
+            or max(train.processes, train.runs_per_gpu) > 1
+        ):
+            return None
+        cores = Devices(train, on_host=True)
+        return cores if cores.most_workers >= CORES_A_GPU * self.most_workers else None
+
     def lease(self, first: bool) -> Lease | None:
         """Returns None while others hold the devices. A first worker may always share cores."""
         cores = max(1, available_cores() // self.most_workers)
@@ -75,9 +98,9 @@ class Devices:
             taken = _take("gpu", self.gpus, self.processes, self.runs_per_gpu)
             return Lease(list(taken), cores, list(taken.values())) if taken else None
         if self._chosen or self.most_workers == 1:
-            return Lease([], cores)
+            return Lease([], cores, hides_gpus=self._on_host)
         taken = _take("cores", [str(number) for number in range(self.most_workers)], 1)
-        return Lease([], cores, list(taken.values())) if taken or first else None
+        return Lease([], cores, list(taken.values()), self._on_host) if taken or first else None
 
 
 def visible_gpus() -> list[str]:

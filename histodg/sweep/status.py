@@ -5,9 +5,9 @@ import shutil
 import subprocess
 from collections import Counter, defaultdict
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError
 
@@ -167,6 +167,26 @@ class Status:
         return "\n".join(filter(None, [*lines, self.hint]))
 
     __repr__ = __str__
+
+    def to_dict(self) -> dict[str, Any]:
+        """Returns what `histodg status --json` prints."""
+        experiments = [
+            {
+                "dataset": status.experiment.dataset,
+                "algorithm": status.experiment.label,
+                "experiment": status.experiment.name,
+                "recorded": status.recorded,
+                "runs": status.states,
+                "failures": [failure.model_dump(mode="json") for failure in status.failures],
+                "jobs": status.jobs,
+            }
+            for status in self.experiments
+        ]
+        return {
+            "experiments": experiments,
+            "queue": [asdict(each) for each in self.queue],
+            "workers": [worker.model_dump(mode="json") for worker in self.workers],
+        }
 
     def _runs_left(self) -> int:
         """Counts the unfinished runs, or gives 0 for unknown if a worker has other runs."""

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 
+from histodg._util.parallel import available_cores
 from histodg.algorithms.distributed import World
 from histodg.errors import UserError
 from histodg.planning.specs import plan_runs
@@ -96,9 +97,10 @@ class Worker:
         """Returns a runner. It is kept from one method to the next, to read the index once."""
         settings = job.settings.model_copy(update={"algorithms": ["ERM"]})
         if self._runner is None or self._runner.settings != settings:
-            self._runner = Runner(
-                settings, self.work_list.workspace, self.world, self.work_list.cores
-            )
+            workspace, cores = self.work_list.workspace, self.work_list.cores
+            workers = available_cores() // cores if cores else 1
+            runs = -(-self._backlog.count() // max(workers, 1))
+            self._runner = Runner(settings, workspace, self.world, cores, runs)
         return self._runner
 
     def _spec(self, job: Job, name: str) -> RunSpec:

@@ -1,11 +1,9 @@
 """Loads batches ahead of their use, in worker processes, while streamed shards are fetched."""
 
 import atexit
-import pickle
 import sys
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
-from multiprocessing.reduction import ForkingPickler
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -13,6 +11,7 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from histodg.errors import UserError
 from histodg.shards.reader import Reader, Rows
+from histodg.training.handover import JOBS_A_WORKER, Buffers, Parcel
 
 JOBS_AHEAD = 16
 """A streaming reader fetches so many batches beyond those that loaders work on."""
@@ -28,13 +27,15 @@ class Loaders(Generic[Job, Item]):
         self, load: Callable[[Job], Item], reader: Reader, workers: int, device: torch.device
     ) -> None:
         self._reader, self._jobs = reader, _JobSampler()
+        forks = workers > 0 and sys.platform == "linux"
         self._loader = DataLoader(
-            _Items(load),
+            _Items(load, Buffers(workers) if forks else None),
             batch_size=None,
             sampler=self._jobs,
             num_workers=workers,
             # Python 3.14's default would import torch again, and lack the plug-ins.
-            multiprocessing_context="fork" if workers and sys.platform == "linux" else None,
+            multiprocessing_context="fork" if forks else None,
+            prefetch_factor=JOBS_A_WORKER if workers else None,
             persistent_workers=workers > 0,
             pin_memory=device.type == "cuda",
             generator=torch.Generator(),
@@ -43,7 +44,7 @@ class Loaders(Generic[Job, Item]):
     def load(self, jobs: Iterable[Job], rows: Iterable[Rows]) -> Generator[Item, None, None]:
         """Yields each job's item in order, pinned for a GPU. Each job reads its `rows`."""
         self._jobs.coming = iter(jobs)
-        ahead = 2 * self._loader.num_workers + JOBS_AHEAD
+        ahead = JOBS_A_WORKER * self._loader.num_workers + JOBS_AHEAD
         with closing(self._reader.schedule(rows, ahead)) as readable:
             next(readable, None)
             items = iter(self._loader)
@@ -83,33 +84,13 @@ class _JobSampler:
 class _Items(Dataset[object], Generic[Job, Item]):
     """Runs one job. A `UserError` is returned, as raising it would add a traceback to its text."""
 
-    def __init__(self, load: Callable[[Job], Item]) -> None:
-        self.load = load
+    def __init__(self, load: Callable[[Job], Item], buffers: Buffers | None) -> None:
+        self.load, self.buffers = load, buffers
 
     def __getitem__(self, job: Job) -> object:
         try:
             item = self.load(job)
-            return item if get_worker_info() is None else _InSharedMemory(item)
+            worker = get_worker_info()
+            return item if worker is None else Parcel(item, self.buffers, worker.id)
         except UserError as error:
             return error
-
-
-class _InSharedMemory:
-    """Moves an item's tensors to shared memory at once, and unpickles as the item itself.
-
-    Otherwise a background thread of the worker's queue moves them. If shared memory is full, that
-    thread drops the item, and the training process waits for it for ever.
-    """
-
-    def __init__(self, item: object) -> None:
-        try:
-            self._pickled = bytes(ForkingPickler.dumps(item))
-        except RuntimeError as error:
-            raise UserError(
-                f"A loader process cannot put a batch into shared memory: {error}. If /dev/shm is "
-                "full, enlarge it (for a container, with --shm-size=8g), or lower "
-                "train.loader_workers. With 0, no shared memory is used."
-            ) from None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return pickle.loads, (self._pickled,)

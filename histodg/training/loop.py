@@ -17,6 +17,7 @@ from histodg.algorithms.base import sample_losses
 from histodg.planning.parts import AVERAGED, SWAD
 from histodg.planning.specs import ResolvedMethod
 from histodg.runs.record import Averaging, Checkpoint
+from histodg.training.curves import CurveWriter
 from histodg.training.evaluation import Diverged, Evaluator
 from histodg.training.history import History, Outcome, load_checkpoint, save_checkpoint
 from histodg.training.machine_use import MachineUse
@@ -45,7 +46,9 @@ class Trainer:
         data: RunRows,
         resolved: ResolvedMethod,
         machine_use: MachineUse | None = None,
+        curves: CurveWriter | None = None,
     ) -> None:
+        self.curves = curves if data.world.rank == 0 else None
         self.data, self.spec, self.world = data, data.spec, data.world
         self.machine_use, method = machine_use or MachineUse(), resolved.method
         torch.manual_seed(data.seed)
@@ -86,6 +89,8 @@ class Trainer:
 
     def run(self, checkpoint_file: Path) -> Outcome:
         self._resume(checkpoint_file)
+        if self.curves:
+            self.curves.start(self.history.checkpoints)
         diverged, averaging, warnings = False, None, []
         try:
             with self.machine_use.explaining_the_compiler():
@@ -146,6 +151,8 @@ class Trainer:
                     checkpoint = self._validate(stop, losses)
                     if self.spec.score_every_checkpoint and not self.swad:
                         self._score_held_out(checkpoint)
+                if self.curves:
+                    self.curves.add(checkpoint)
                 if self.swad:
                     self.swad.after_validation(checkpoint.validation_loss)
                     if self.swad.ended:

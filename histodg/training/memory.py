@@ -21,7 +21,7 @@ def training_advice(train: TrainSettings, *, on_bags: bool) -> str:
     in_steps = []
     if not train.checkpoint_activations:
         in_steps.append("train.checkpoint_activations: true")
-    if train.capture:
+    if train.capture is True:
         in_steps.append("train.capture: false")
     in_steps += [
         "more GPUs in train.processes",

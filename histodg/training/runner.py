@@ -17,6 +17,7 @@ from histodg._util.parallel import available_cores
 from histodg._util.progress import Tell, say
 from histodg.algorithms.distributed import World
 from histodg.config import Metric, Settings
+from histodg.embedding.embedder import CompilerFailed
 from histodg.embedding.store import parts_of_other_runs
 from histodg.errors import UserError
 from histodg.planning.recorded_settings import settings_of_run
@@ -31,6 +32,7 @@ from histodg.shards.index import Index, Location, read_index
 from histodg.shards.streaming import open_or_stream
 from histodg.targets import MEASURES
 from histodg.training.bags.rows import BagCache, BagRows
+from histodg.training.curves import CurveWriter
 from histodg.training.frozen.features import PatchFeatures
 from histodg.training.frozen.rows import FeatureRows
 from histodg.training.history import Outcome
@@ -62,9 +64,15 @@ class Runner:
     """Trains runs one after another, and keeps what each has opened for the next."""
 
     def __init__(
-        self, settings: Settings, workspace: Workspace, world: World, cores: int | None = None
+        self,
+        settings: Settings,
+        workspace: Workspace,
+        world: World,
+        cores: int | None = None,
+        runs: int = 1,
     ) -> None:
-        """`cores` is this runner's share of the machine, for all its ranks together."""
+        """`cores` is this runner's share of the machine, and `runs` about how many it trains."""
+        self._runs, self._speeds_up = runs, True
         self.settings, self.workspace, self.world = settings, workspace, world
         self.machine_use = MachineUse.of(settings.train, world.device, cores or available_cores())
         self._features: PatchFeatures | None = None
@@ -78,11 +86,34 @@ class Runner:
 
     def train(self, spec: RunSpec) -> RunRecord | None:
         """Train and store a run that the first rank has claimed. Only that rank gets the record."""
-        record = self.patches.giving_way(lambda: self._train(spec), self.world)
+        try:
+            record = self.patches.giving_way(lambda: self._train(spec), self.world)
+        except (CompilerFailed, torch.OutOfMemoryError) as error:
+            is_alone_in_it = isinstance(error, torch.OutOfMemoryError) and self.world.size > 1
+            if self._machine_use_for(spec) == self.machine_use or is_alone_in_it:
+                raise
+            self._speeds_up, record = False, None
+            cause = (
+                "memory ran out"
+                if isinstance(error, torch.OutOfMemoryError)
+                else "compiling failed"
+            )
+        else:
+            cause = ""
+        if cause:  # Out of the handler, whose traceback holds the failed run's memory.
+            say(f"note: As {cause}, runs go on without automatic capture and compilation.")
+            gc.collect()
+            return self.train(spec)
         if self._networks:
             # A library or a plug-in has left it in a cycle, where it would stay for many runs.
             gc.collect()
         return record
+
+    def _machine_use_for(self, spec: RunSpec) -> MachineUse:
+        if spec.protocol.frozen or not self._speeds_up:
+            return self.machine_use
+        train, steps = self.settings.train, spec.protocol.steps
+        return self.machine_use.for_fine_tuning(train, self.world, steps, self._runs)
 
     def _train(self, spec: RunSpec) -> RunRecord | None:
         stored = StoredRun.of(self.workspace, spec.key)
@@ -93,7 +124,7 @@ class Runner:
         return self._store(stored, trainer, index, outcome) if self.world.rank == 0 else None
 
     def prepare(self, spec: RunSpec) -> tuple[Trainer | ProbeTrainer, Index]:
-        resolved, machine_use = self._resolve(spec.method), self.machine_use
+        resolved, machine_use = self._resolve(spec.method), self._machine_use_for(spec)
         data: RunRows
         if spec.data.kind != "patches":
             index = self._index_at(Location.of(self.workspace, spec.dataset))
@@ -116,7 +147,7 @@ class Runner:
         if resolved.method.probe:
             assert isinstance(data, FrozenRows)
             return ProbeTrainer(data, resolved), index
-        return Trainer(data, resolved, machine_use), index
+        return Trainer(data, resolved, machine_use, CurveWriter(self.workspace, spec)), index
 
     def embed(self, spec: RunSpec, tell: Tell = say) -> dict[FeaturePart, Tensor]:
         """Return the features that a frozen run reads, and make those that are not stored.

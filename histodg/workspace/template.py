@@ -8,6 +8,7 @@ from histodg._util.stored import Stored
 from histodg.errors import UserError
 from histodg.workspace.catalog import write_catalog
 from histodg.workspace.paths import Workspace
+from histodg.workspace.requirements import write_requirements
 
 PIPELINE_FILES = (
     "dvc.yaml",
@@ -88,6 +89,7 @@ def _write_workspace(directory: Path) -> None:
     write_text(directory / ".dvc" / ".gitignore", "/config.local\n/tmp\n/cache\n")
     workspace = Workspace.at(directory)
     write_catalog(workspace, [])
+    write_requirements(workspace)
     git(directory, "init", "--quiet")
     ensure_identity(directory)
     git(directory, "add", "--all")

@@ -19,6 +19,7 @@ from histodg.migrations.pipeline import mark_outputs, migrate_pipeline
 from histodg.migrations.settings import held_editions, released_edition, with_new_settings
 from histodg.workspace.dvc import locked_stages
 from histodg.workspace.paths import Workspace
+from histodg.workspace.requirements import REQUIREMENTS_FILE, write_requirements
 from histodg.workspace.template import (
     EDITIONS_FILE,
     README,
@@ -108,6 +109,8 @@ def upgrade_workspace(
     if held_editions(workspace) != (editions := Editions.of(template)):
         editions.write(workspace.root / EDITIONS_FILE)
         added.append(EDITIONS_FILE)
+    if write_requirements(workspace):
+        added.append(REQUIREMENTS_FILE)
     if added:  # queued experiments see only what git tracks
         git(workspace.root, "add", "--force", *added)
     return Upgrade(changes, True, backups)

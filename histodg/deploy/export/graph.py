@@ -36,8 +36,9 @@ class Portable(nn.Module):
         for backbone in self.networks.modules():
             if isinstance(backbone, Backbone):
                 interpolate_positions_once(backbone)
-                if backbone.input_size not in (None, self.size):
-                    backbone.resizing = _resizing(self.size, backbone.input_size or self.size)
+                if backbone.input_size and (backbone.input_size != self.size or backbone.crop < 1):
+                    whole, kept = backbone.whole_and_kept()
+                    backbone.resizing = _resizing(self.size, whole)[:, kept].contiguous()
         self.eval()
 
     def forward(self, images: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from histodg.deploy.model import Model, as_model
 from histodg.deploy.overlap import find_overlap, record_calibration
 from histodg.deploy.tables import write_csv
 from histodg.errors import UserError, unknown
-from histodg.render.formats import printable, text_table
+from histodg.render.formats import printable, records, text_table
 from histodg.render.pages import RowKeys
 from histodg.workspace import Workspace
 
@@ -42,6 +42,17 @@ class Evaluation:
     @property
     def warnings(self) -> list[str]:
         return self.findings.warnings
+
+    def to_dict(self) -> dict[str, Any]:
+        """Returns what `histodg evaluate --json` prints. It names no patient."""
+        return {
+            "model": self.findings.card.title,
+            "scores": records(self.scores),
+            "text": headlines(self.findings),
+            "warnings": self.warnings,
+            "files": [str(file) for file in self.files],
+            "notice": self.findings.card.notice,
+        }
 
     def __str__(self) -> str:
         lines = [text_table(table) for table in score_tables(self.findings)]

@@ -1,12 +1,16 @@
 """Brings patches to a model's size and scale, and scores them."""
 
+import warnings
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 import pandas as pd
 
-from histodg._util.images import Image, decode
+from histodg._util.images import Image
+from histodg._util.parallel import available_cores
 from histodg._util.progress import progress, say
 from histodg.deploy.model import Model
 from histodg.deploy.prediction.reading import samples_for
@@ -14,13 +18,11 @@ from histodg.errors import UserError
 from histodg.sources.entry import Entry, bullets
 from histodg.sources.images import (
     Unreadable,
-    as_patch,
     ask_for_bits,
     bits_of,
     depth_of,
-    load,
     open_image,
-    require_storable,
+    patch_pixels,
 )
 from histodg.sources.options import Assignments
 from histodg.sources.patch_files import patch_origin, without_repeated_rows
@@ -35,6 +37,7 @@ LEAST_FIELD = 0.95
 magnification differ by a few percent."""
 REGION_FIELDS = 2
 """An image that spans this many training patches a side is more likely a region than a patch."""
+THREADS, FILES_A_THREAD = 12, 32
 
 
 @dataclass
@@ -56,22 +59,20 @@ class PatchReader:
         """Yield each entry's image. Those that cannot be read are all named at the end."""
         unreadable: list[str] = []
         of_unknown_depth: list[tuple[Entry, Depth]] = []
-        for entry, content in contents_of(self.samples.root, entries):
-            try:
-                if isinstance(content, Unreadable):
-                    raise content
-                opened = open_image(content)
-                side, depth = min(load(opened).size), depth_of(opened)
-                require_storable(opened, content)
-                bits = bits_of(entry, depth, self.request.bits) if depth else None
-                field = self._field(entry, side, self._stated_mpp(entry, content))
-                if depth and bits is None:
-                    of_unknown_depth.append((entry, depth))
-                # After a fault nothing is scored, and the rest is read only for the message.
-                if not (unreadable or of_unknown_depth):
-                    yield self._as_trained(content, field, bits)
-            except Unreadable as reason:
-                unreadable.append(f"{entry.where}: {reason}")
+        contents, threads = contents_of(self.samples.root, entries), min(available_cores(), THREADS)
+        with ThreadPoolExecutor(threads) as pool:
+            while group := list(islice(contents, FILES_A_THREAD * threads)):
+                # Decoders change the filters of warnings, which threads would leave in disorder.
+                with warnings.catch_warnings():
+                    results = list(pool.map(lambda pair: self._read(*pair), group))
+                for (entry, _), result in zip(group, results, strict=True):
+                    if isinstance(result, Unreadable):
+                        unreadable.append(f"{entry.where}: {result}")
+                    elif isinstance(result, Depth):
+                        of_unknown_depth.append((entry, result))
+                    # After a fault nothing is scored, and the rest is read only for the message.
+                    elif not (unreadable or of_unknown_depth):
+                        yield result
         if unreadable:
             raise UserError(
                 f"Cannot read in {self.samples.given}:{bullets(unreadable)}Mend or remove them."
@@ -79,9 +80,21 @@ class PatchReader:
         if of_unknown_depth:
             raise ask_for_bits(of_unknown_depth)
 
-    def _as_trained(self, content: bytes, field: float | None, bits: int | None) -> Image:
-        patch, extension = as_patch(content, self.model.card.size, field, bits)
-        return decode(patch) if extension == "jpg" else self.model.as_stored(decode(patch))
+    def _read(self, entry: Entry, content: bytes | Unreadable) -> Image | Unreadable | Depth:
+        """Returns the patch, or why it cannot be read, or its depth if that needs `--bits`."""
+        if isinstance(content, Unreadable):
+            return content
+        try:
+            opened = open_image(content)
+            depth = depth_of(opened)
+            bits = bits_of(entry, depth, self.request.bits) if depth else None
+            field = self._field(entry, min(opened.size), self._stated_mpp(entry, content))
+            if depth and bits is None:
+                return depth
+            pixels, extension = patch_pixels(content, self.model.card.size, field, bits)
+        except Unreadable as reason:
+            return reason
+        return pixels if extension == "jpg" else self.model.as_stored(pixels)
 
     def _stated_mpp(self, entry: Entry, content: bytes) -> float | None:
         if entry.column or not content.startswith(TIFF_STARTS):

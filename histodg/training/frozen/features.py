@@ -1,7 +1,7 @@
 """Gives the features of patches. A patch is embedded once, for all runs and all workers."""
 
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
@@ -25,7 +25,7 @@ from histodg.shards.index import Index, read_index
 from histodg.shards.reader import Reader, Rows
 from histodg.shards.streaming import open_or_stream
 from histodg.training.augmentation.host_and_device import Augmentation, Chances, DeviceAugmentation
-from histodg.training.machine_use import MachineUse, images_at_once
+from histodg.training.machine_use import MachineUse
 from histodg.training.patches.cache import PatchCache
 from histodg.training.patches.feed import ROWS_A_JOB, Fed, Made, PatchFeed, joined
 from histodg.training.patches.rows import FIT_PATCHES_PER_DOMAIN, sample_of
@@ -33,6 +33,7 @@ from histodg.workspace import Workspace
 
 ROWS_ON_DEVICE = 16_384
 """Features are fetched when there are so many, as each fetch waits for a GPU."""
+ROWS_A_CLAIM = 50_000
 
 
 @dataclass(frozen=True)
@@ -83,8 +84,8 @@ class _ViewEmbedder:
         use: MachineUse,
         cache: PatchCache | None,
     ) -> None:
-        self._embedder, device = embedder, embedder.device
-        self._batch_size = batch_size_for(embedder, index.description.info.size)
+        self.embedder, device = embedder, embedder.device
+        self._batch_size = embedder.batch_size(index.description.info.size)
         self.rows: dict[str, Rows] = dict(index.patches.groupby("domain").indices)
 
         def augmentation() -> Augmentation:
@@ -108,14 +109,25 @@ class _ViewEmbedder:
             if own.augmenter:
                 own.augmenter.fit(sample_of(self._feed, [self.rows[name] for name in domains]))
 
-    def features(self, parts: Sequence[FeaturePart], advance: Advance) -> list[Tensor]:
-        """Returns the features of parts of one domain, on the host."""
-        rows = self.rows[parts[0].domain]
-        jobs = [_PatchRange(parts, first) for first in range(0, len(rows), ROWS_A_JOB)]
-        stream = self._feed.stream(self._work, jobs, lambda job: rows[job.first :][:ROWS_A_JOB])
+    def stream(self, domains: Sequence[Sequence[FeaturePart]]) -> Iterator[Fed]:
+        """Loads the patches for each domain's parts, without a pause between the domains."""
+        jobs = [
+            _PatchRange(parts, first)
+            for parts in domains
+            for first in range(0, len(self.rows[parts[0].domain]), ROWS_A_JOB)
+        ]
+        return self._feed.stream(
+            self._work, jobs, lambda job: self.rows[job.parts[0].domain][job.first :][:ROWS_A_JOB]
+        )
+
+    def features(
+        self, parts: Sequence[FeaturePart], stream: Iterator[Fed], advance: Advance
+    ) -> list[Tensor]:
+        """Returns the features of the stream's next domain, whose parts these are, on the host."""
+        own = islice(stream, -(-len(self.rows[parts[0].domain]) // ROWS_A_JOB))
         fetched: list[Tensor] = []
         waiting: list[Tensor] = []
-        while batch := list(islice(stream, self._batch_size // ROWS_A_JOB)):
+        while batch := list(islice(own, self._batch_size // ROWS_A_JOB)):
             waiting.append(self._embed(parts, batch))
             advance(waiting[-1].shape[1])
             if len(waiting) * len(parts) * self._batch_size >= ROWS_ON_DEVICE:
@@ -127,14 +139,14 @@ class _ViewEmbedder:
         self._feed.close()
 
     def _embed(self, parts: Sequence[FeaturePart], batch: list[Fed]) -> Tensor:
-        device = self._embedder.device
+        device = self.embedder.device
         pixels = joined([fed.pixels for fed in batch], device, -4)
         drawn = [fed.draws for fed in batch if fed.draws is not None]
         draws, features = iter(joined(drawn, device, 1) if drawn else ()), []
         # Patches that the device keeps come once for all views.
         for part, own in zip(parts, pixels.expand(len(parts), -1, -1, -1, -1), strict=True):
             view = self._on_device(own, next(draws)) if part.view and drawn else own
-            features.append(self._embedder(view))
+            features.append(self.embedder(view))
         return torch.stack(features)
 
 
@@ -153,7 +165,7 @@ class PatchFeatures:
         self.resolved, self.workspace, self.stream = resolved, workspace, stream
         self.device, self.machine_use, self.patches = device, machine_use, patches
         self._opened: dict[FeaturePart, Tensor] = {}
-        self._embedders: dict[int, Embedder] = {}
+        self.embedders: dict[int, Embedder] = {}
 
     def features(
         self, parts: Sequence[FeaturePart], tell: Tell = say, later: Iterable[FeaturePart] = ()
@@ -168,22 +180,22 @@ class PatchFeatures:
             )
             with ExitStack() as stack, self.machine_use.explaining_the_compiler():
                 views = cache(lambda: stack.enter_context(closing(self._views(wanted))))
+                by_domain = [[part for part in wanted if part.domain == d] for d in domains]
                 for wait in (False, True):
-                    for domain in domains:
-                        own = self._missing(part for part in wanted if part.domain == domain)
-                        with suppress(Timeout), self._claimed(own, wait):
-                            if own := self._missing(own):
-                                self._make(own, views(), tell)
+                    for claimed in self._claims(by_domain, wait, views):
+                        stream = views().stream(claimed)
+                        for own in claimed:
+                            self._make(own, views(), stream, tell)
         return {part: self._opened[part] for part in parts}
 
     def embedder(self, side: int) -> Embedder:
         """Returns the embedder for patches of this size, which is built only once."""
-        if side not in self._embedders:
+        if side not in self.embedders:
             use = self.machine_use
-            self._embedders[side] = Embedder.build(
+            self.embedders[side] = Embedder.build(
                 self.resolved.backbone, side, self.device, use.precision, compile=use.compile
             )
-        return self._embedders[side]
+        return self.embedders[side]
 
     def _missing(self, parts: Iterable[FeaturePart]) -> list[FeaturePart]:
         return [part for part in parts if not self._open(part)]
@@ -195,6 +207,30 @@ class PatchFeatures:
                     self._opened[part] = features
                     break
         return part in self._opened
+
+    def _claims(
+        self, by_domain: list[list[FeaturePart]], wait: bool, views: Callable[[], _ViewEmbedder]
+    ) -> Iterator[list[list[FeaturePart]]]:
+        """Yields the missing parts of some domains at a time, which stay claimed meanwhile.
+
+        A GPU takes several small domains together, since it would wait for the first batch of each.
+        """
+        least = ROWS_A_CLAIM if self.device.type == "cuda" and not wait else 1
+        coming = iter(by_domain)
+        while True:
+            with ExitStack() as locks:
+                claimed, rows = [], 0
+                for parts in coming:
+                    with suppress(Timeout):
+                        locks.enter_context(self._claimed(self._missing(parts), wait))
+                        if own := self._missing(parts):
+                            claimed.append(own)
+                            rows += len(views().rows[own[0].domain])
+                    if rows >= least:
+                        break
+                if not claimed:
+                    return
+                yield claimed
 
     @contextmanager
     def _claimed(self, parts: Sequence[FeaturePart], wait: bool) -> Iterator[None]:
@@ -213,7 +249,9 @@ class PatchFeatures:
             parts, self.resolved, index, reader, embedder, self.machine_use, self.patches
         )
 
-    def _make(self, parts: Sequence[FeaturePart], views: _ViewEmbedder, tell: Tell) -> None:
+    def _make(
+        self, parts: Sequence[FeaturePart], views: _ViewEmbedder, stream: Iterator[Fed], tell: Tell
+    ) -> None:
         for part in parts:
             for leftover in store_of(self.workspace).glob(f".{part.name}.*.partial"):
                 leftover.unlink()
@@ -224,10 +262,10 @@ class PatchFeatures:
             title += f" and {counted(len(parts) - 1, 'more view')}"
         started = time.perf_counter()
         with progress(f"Embedding {title}", patches, tell=tell) as advance:
-            made = views.features(parts, advance)
+            made = views.features(parts, stream, advance)
         stats = EmbeddingStats(
             seconds=(time.perf_counter() - started) / len(parts),
-            precision=precision_name(self.machine_use.precision),
+            precision=precision_name(views.embedder.precision),
         )
         for part, features in zip(parts, made, strict=True):
             self._store(part, features, stats)
@@ -243,9 +281,3 @@ class PatchFeatures:
         write_features(path := store_of(self.workspace) / part.name, features)
         if not self._open(part):
             raise UserError(f"{path} cannot be read back. Check the disk that it is on.")
-
-
-def batch_size_for(embedder: Embedder, side: int) -> int:
-    """Returns how many patches are best embedded in one call, as a multiple of a loader's job."""
-    most = images_at_once(max(side, embedder.backbone.input_size or 0), embedder.device)
-    return ROWS_A_JOB * max(1, most // ROWS_A_JOB)

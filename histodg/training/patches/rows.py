@@ -8,9 +8,13 @@ import torch
 from torch import Tensor
 
 from histodg._util.images import Image
+from histodg._util.progress import say
 from histodg.algorithms import ALGORITHMS
 from histodg.algorithms.distributed import World
-from histodg.models import trainable_backbone
+from histodg.algorithms.precision import features_in
+from histodg.embedding.embedder import batch_size_on, choose_precision, disagreement
+from histodg.models import Backbone, trainable_backbone
+from histodg.models.inference import CHECKED_IMAGES, agree
 from histodg.planning.resolved import ResolvedMethod
 from histodg.runs.record import Protocol, RunSpec
 from histodg.shards.index import Index
@@ -18,7 +22,7 @@ from histodg.shards.reader import Reader
 from histodg.stain import Augmenter, ScannerAug
 from histodg.training.augmentation.host_and_device import Augmentation, Chances, DeviceAugmentation
 from histodg.training.augmentation.protocol import Draws
-from histodg.training.machine_use import MachineUse, images_at_once
+from histodg.training.machine_use import MachineUse
 from histodg.training.order import WINDOW_SHARDS, Rows
 from histodg.training.patches.cache import PatchCache
 from histodg.training.patches.feed import Fed, Made, PatchFeed
@@ -106,15 +110,30 @@ class PatchRows(RunRows):
         backbone.to(self.world.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         backbone.check_size(self.size)
         self.scored_at_once = min(
-            images_at_once(max(self.size, backbone.input_size or 0), self.world.device),
+            batch_size_on(self.world.device, max(self.size, backbone.input_size or 0)),
             SCORED_PER_TRAINED * self._work.batch_size * len(self.orders),
         )
+        precision = self._checked_precision(backbone, machine_use)
         # Compiled code has no second derivatives.
         if machine_use.compile and not ALGORITHMS[resolved.method.rule].second_order:
             backbone.compile()
         if machine_use.compile and self._on_device is not None:
             self._on_device.compile()
-        return Encoder(backbone, backbone.features, machine_use.precision, backbone.prepare)
+        return Encoder(backbone, backbone.features, precision, backbone.prepare)
+
+    @torch.no_grad()
+    def _checked_precision(self, backbone: Backbone, machine_use: MachineUse) -> torch.dtype:
+        """Returns the precision to train in, or float32 if `auto` gives other features."""
+        precision = choose_precision(machine_use.precision, self.world.device, backbone)
+        if precision == torch.float32 or machine_use.precision != "auto":
+            return precision
+        (pixels,) = self.unaugmented([self.training_parts[0][:CHECKED_IMAGES]])
+        images = backbone.prepare(pixels.to(self.world.device))
+        # Every rank must decide alike.
+        if self.world.broadcast(agree(features_in(precision, backbone, images), backbone(images))):
+            return precision
+        say(disagreement(precision))
+        return torch.float32
 
     def augmented(self, samples: Tensor, *draws: Tensor) -> Tensor:
         if self._on_device is None or not draws:

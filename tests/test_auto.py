@@ -1,0 +1,194 @@
+"""`histodg auto`, and the blend that it fits."""
+
+import json
+import time
+
+import numpy as np
+import pytest
+from cohorts import write_cohort
+from generated_slides import add_slides, generate_slides
+from scipy.special import softmax
+from small import settings_with
+
+from benchmarks import auto_bias
+from histodg import Study, UserError, load_model
+from histodg.analysis.blend import hold_up
+from histodg.analysis.recalibration import Recalibration
+from histodg.auto.budget import Budget
+from histodg.auto.command import why_skipped
+from histodg.auto.portfolio import Candidate, portfolio
+from histodg.config import load_settings, parse_settings
+from histodg.dataset import DatasetInfo
+from histodg.deploy import fit
+from histodg.shards.index import Location, read_index
+from histodg.shards.pack import pack_dataset
+from histodg.shards.reader import open_reader
+from histodg.sources.reading import open_source
+
+QUICK = {"train.steps": 10, "train.eval_every": 5, "sweep.trials": 2, "domains.folds": 3}
+
+
+def test_only_a_method_that_is_clearly_behind_is_left_out():
+    merits = np.array([[0.8] * 4, [0.79] * 4, [0.7] * 4, [0.5, 0.6, 0.9, 0.9]])
+    assert hold_up(merits, np.ones(4)).tolist() == [True, True, False, True]
+    assert hold_up(merits[:, :1], np.ones(1)).all()
+
+
+def test_recalibration_undoes_overconfidence_and_answers_for_balanced_accuracy():
+    random = np.random.default_rng(0)
+    labels = (random.random(20_000) < 0.2).astype(int)
+    evidence = random.normal(labels - 0.5)  # These are the true log odds, were the classes even.
+    too_sure = softmax(np.c_[0 * evidence, 3 * evidence + 1], 1)
+    found = Recalibration.fit(too_sure, labels, np.arange(len(labels)) % 500, np.array([0.8, 0.2]))
+    adjusted = found.apply(too_sure)[:, 1]
+    assert found.slope == pytest.approx(1 / 3, abs=0.02)
+    assert adjusted.mean() == pytest.approx(0.2, abs=0.01)
+    assert ((adjusted > found.shares[1]) == (evidence > 0)).mean() > 0.97
+
+
+@pytest.mark.slow
+def test_on_random_labels_the_best_row_flatters_and_the_blend_hardly_does():
+    scenario, random = auto_bias.Scenario((0,) * 6, alike=0), np.random.default_rng(0)
+    blend, best, _ = np.mean([auto_bias.study(scenario, random) for _ in range(100)], 0)
+    assert abs(blend) < 0.015 and best > 0.04
+
+
+def test_the_portfolio_follows_the_data_and_a_backbone_that_the_user_names():
+    def usual(settings=None, **fields):
+        info = DatasetInfo(name="x", domains=["a", "b"], positive=None, size=8, **fields)
+        candidates = portfolio(info, parse_settings(settings or {}))
+        return [method for each in candidates if each.usual for method in each.methods]
+
+    assert usual(kind="bags", classes=[], target_kind="survival") == ["Probe", "ERM"]
+    assert "Probe+Spread+SiteIntercepts" in usual(kind="bags", classes=["a", "b"])
+    assert "Probe+kaiko-s16+224px" in usual(classes=["a", "b"])
+    own = usual({"train": {"backbone": "uni"}}, classes=["a", "b"])
+    assert own == ["Probe", "ERM+Balanced", "Probe+PerPatch"]
+
+
+@pytest.mark.slow
+def test_a_candidate_is_skipped_for_want_of_time_or_of_its_weights(packed, monkeypatch):
+    settings, network = settings_with(), Candidate(("ERM+Balanced",))
+    assert why_skipped(network, settings, packed, Budget(packed, 60, time.monotonic())) is None
+    late = Budget(packed, 1, time.monotonic())
+    assert why_skipped(network, settings, packed, late) == "needs about 1 more minute"
+
+    def unreachable(*arguments):
+        raise OSError("no connection")
+
+    monkeypatch.setattr("histodg.models.hub.hf_hub_download", unreachable)
+    encoder = Candidate(("Probe+kaiko-s16",))
+    assert why_skipped(encoder, settings, packed, None) == "cannot be downloaded"
+
+
+@pytest.mark.slow
+def test_one_command_leads_from_a_table_to_a_model_that_dvc_reproduces(tmp_path, shell):
+    cohort = write_cohort(tmp_path / "features")
+    cohort.to_csv(tmp_path / "my cohort.csv", index=False)
+    changes = [f"-S{name}={value}" for name, value in QUICK.items()]
+    printed = shell("histodg", "auto", "my cohort.csv", "--synthetic", *changes, cwd=tmp_path)
+    lines, root = (
+        dict(line.split(":", 1) for line in printed.splitlines()[-10:]),
+        tmp_path / "study",
+    )
+    assert "143 slides of 143 patients from 10 sites" in lines["Cohort"]
+    assert "shown to do better" in lines["Result"] and "synthetic" in lines["Use"]
+    assert "Blend" in (root / "report" / "report.html").read_text("utf-8")
+    assert "path: model.safetensors" in (root / "dvc.lock").read_text()
+    assert not (root / "model.safetensors.dvc").exists()
+
+    model, report = load_model(root / "model.safetensors"), Study(root).report()
+    (verdict,) = report.to_dict()["verdicts"]
+    assert verdict["command"] == "histodg fit Blend"
+    assert model.card.held_out.forecast.model_dump(mode="json") == verdict["forecast"]
+    assert f"AUROC is {100 * model.card.held_out.overall:.1f}" in lines["Score"]
+    summary = json.loads((root / "metrics" / "summary.json").read_text())
+    assert summary["score"] == pytest.approx(model.card.held_out.overall, abs=1e-6)
+    assert all(m.method.probe or m.spec.final_step for m in model.card.members)
+    assert model.card.threshold == pytest.approx((cohort["label"] == "tumor").mean(), abs=0.01)
+    evaluation = json.loads(json.dumps(model.evaluate(cohort).to_dict(), allow_nan=False))
+    assert next(row for row in evaluation["scores"] if row["domain"] == "pooled")["auroc"] > 0.9
+
+    # No fold has a say in the blend that scores it.
+    results = report.results
+    blender, folds = results.blenders["my_cohort"], list(results.folds("my_cohort").values())
+    pick = results.picks("my_cohort", "Blend", folds[0][0], "auroc")[0]
+    assert pick.recalibration == blender.mixture([*folds[1], *folds[2]]).recalibration
+    assert pick.recalibration != blender.final.recalibration == model.card.recalibration
+
+    # A lost model comes back, and nothing is trained for it.
+    content = (root / "model.safetensors").read_bytes()
+    (root / "model.safetensors").unlink()
+    again = shell("dvc", "repro", "--single-item", "--no-run-cache", "--force", "fit", cwd=root)
+    assert "0 to train" in again and (root / "model.safetensors").read_bytes() == content
+
+
+def test_an_earlier_model_and_a_folder_that_is_no_workspace_are_left_alone(workspace, tmp_path):
+    (workspace.root / "model.safetensors").write_text("mine")
+    with pytest.raises(UserError, match="from an earlier fit"):
+        Study.auto("cohort.csv", out=workspace.root)
+    with pytest.raises(UserError, match="not an empty folder"):
+        Study.auto("cohort.csv", out=tmp_path)
+    with pytest.raises(UserError, match="no workspace to continue"):
+        Study.auto(None, out=tmp_path / "new")
+    with pytest.raises(UserError, match="above 0"):
+        Study.auto("cohort.csv", out=tmp_path / "new", minutes=0)
+
+
+@pytest.mark.slow
+def test_labels_dealt_at_random_give_no_usable_model(tmp_path):
+    study, cohort = Study.create(tmp_path / "study"), write_cohort(tmp_path / "features")
+    study.add("luck", cohort.assign(label=np.random.default_rng(0).permutation(cohort["label"])))
+    workspace, source = study.workspace, open_source(study.workspace, "luck")
+    settings = load_settings(workspace.params).changed({**QUICK, "algorithms": ["Probe"]})
+    pack_dataset(source.info, source.patches_of, Location.of(workspace, "luck"), settings.shards)
+    card = fit("Blend", settings.changed({"sweep.trials": 1}), workspace).card
+    assert card.held_out.overall == pytest.approx(0.5, abs=0.13)
+    assert "no usable model" in card.notice
+
+
+@pytest.fixture
+def keeping_all(monkeypatch):
+    monkeypatch.setattr("histodg.analysis.blend.LEAST_LAG", 1)
+    monkeypatch.setattr("histodg.sweep.leases.MOST_CPU_WORKERS", 1)
+
+
+@pytest.mark.slow
+def test_a_blend_of_frozen_and_fine_tuned_backbones_is_the_mean_of_its_members(
+    packed, tmp_path, keeping_all
+):
+    methods = ["Probe", "Probe+16px+PerPatch", "ERM+Balanced", "Probe+Reinhard"]
+    settings = settings_with(algorithms=methods)
+    fit("Blend", settings, packed).save(tmp_path / "model")
+    model = load_model(tmp_path / "model")
+    assert [member.spec.method for member in model.card.members] == methods[:3]
+    assert model.card.frozen_numbers == [0, 1, None]
+    images = [*map(open_reader(read_index(Location.of(packed, "demo"))).image, range(8))]
+    card, each = model.card, []
+    for number in range(3):
+        weights = np.eye(3)[number] + 1e-9
+        others = [
+            m.model_copy(update={"weight": w})
+            for m, w in zip(card.others, weights[1:], strict=True)
+        ]
+        alone = card.model_copy(
+            update={"weight": weights[0], "others": others, "recalibration": None}
+        )
+        each.append(type(model)(alone, model.tensors(), None).predict(images))
+    assert each[1] == pytest.approx(fit(methods[1], settings, packed).predict(images), abs=1e-4)
+    expected = card.recalibration.apply(np.mean(each, 0))
+    assert model.predict(images) == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.slow
+def test_a_blend_on_whole_slides_embeds_with_each_backbone_and_knows_its_slides(
+    tmp_path, keeping_all
+):
+    generate_slides(tmp_path / "slides")
+    add_slides(workspace := Study.create(tmp_path / "study").workspace, tmp_path / "slides")
+    methods, size = ["Probe", "ERM+16px"], {"steps": 4, "frozen": True}
+    settings = settings_with(dataset="mine", algorithms=methods, train=size)
+    model = fit("Blend", settings, workspace)
+    assert model.card.bags.width == 2 * model.networks.first_width
+    found = model.evaluate(tmp_path / "slides" / "manifest.csv")
+    assert (found.predictions["overlap"] == "sample").all()
