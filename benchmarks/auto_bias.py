@@ -31,6 +31,7 @@ class Scenario:
 SCENARIOS = {
     "Random labels, 3 candidates": Scenario((0, 0, 0)),
     "Random labels, 8 unrelated candidates": Scenario((0,) * 8, alike=0),
+    "A weak signal in 8 unrelated candidates": Scenario((0.4,) * 8, alike=0),
     "3 candidates that are equally good": Scenario((1, 1, 1)),
     "5 candidates of unequal worth": Scenario((1.3, 1.1, 0.9, 0.5, 0)),
     "The same at 5 large sites": Scenario((1.3, 1.1, 0.9, 0.5, 0), sizes=(80,) * 5),

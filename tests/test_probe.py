@@ -16,6 +16,7 @@ from histodg.targets import Classes
 from histodg.targets.base import TARGETS
 from histodg.training.probe import solve
 from histodg.training.runner import Runner
+from histodg.workspace.catalog import write_catalog
 
 COUNT, WIDTH = 150, 6
 RANDOM = np.random.default_rng(0)
@@ -103,6 +104,7 @@ def test_validation_does_not_see_its_samples_and_the_tested_model_does(packed):
 def test_a_saved_probe_of_bags_answers_as_its_run_does(tmp_path):
     workspace, method = bag_workspace(tmp_path / "study"), "Probe+Spread+SiteIntercepts"
     settings = bag_settings(method)
+    write_catalog(workspace, [settings.dataset])
     fit(method, settings, workspace).save(tmp_path / "model")
     model = load_model(tmp_path / "model")
     trainer, index = Runner(settings, workspace, World()).prepare(model.card.spec)

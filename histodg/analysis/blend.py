@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.special import ndtri
 
 from histodg.analysis.recalibration import Recalibration
 from histodg.analysis.selection import Pick
-from histodg.analysis.variance import between_sites
+from histodg.analysis.variance import LEVEL, between_sites
 from histodg.targets import Classes, Floats
 from histodg.workspace.paths import ORIGINAL
 
@@ -25,8 +26,11 @@ if TYPE_CHECKING:
     from histodg.analysis.results import Results
 
 BLEND = "Blend"
-LEAST_LAG, CLEAR_LAG = 0.02, 2
-"""A method is left out if it lags the best by two points, and by two standard errors."""
+LEAST_LAG = 0.02
+"""A method that lags the best by less than two points stays, however steady that lag is."""
+SHARED_TRAINING = 1.4
+"""The folds' models share most of their training patients, so their luck is alike. A lag varies
+about this much more than its spread between sites shows."""
 
 
 def hold_up(merits: Floats, weights: Floats) -> NDArray[np.bool_]:
@@ -35,12 +39,14 @@ def hold_up(merits: Floats, weights: Floats) -> NDArray[np.bool_]:
     Keeping all near ties makes a better blend than picking a winner would, and leaves little to
     the luck of these sites.
     """
-    if len(weights) < 2:
+    if len(weights) < 2 or len(merits) < 2:
         return np.ones(len(merits), bool)
     shares = weights / weights.sum()
     lags = merits[(merits @ shares).argmax()] - merits
-    errors = np.sqrt(between_sites(lags, shares).value)
-    return np.asarray(lags @ shares <= np.maximum(LEAST_LAG, CLEAR_LAG * errors))
+    errors = SHARED_TRAINING * np.sqrt(between_sites(lags, shares).value)
+    # Any method might have been the best, so Bonferroni's correction counts every pair.
+    reach = ndtri(1 - (1 - LEVEL) / (len(merits) * (len(merits) - 1)))
+    return np.asarray(lags @ shares <= np.maximum(LEAST_LAG, reach * errors))
 
 
 @dataclass(frozen=True)

@@ -38,19 +38,20 @@ class Recalibration(BaseModel):
         sites: NDArray[np.integer],
         shares: Floats,
     ) -> Self:
-        """Fits held-out predictions by a logistic model in which all classes weigh alike.
+        """Fits held-out predictions by a logistic model that starts from the classes' shares.
 
         The samples of a site share its luck, so a site counts for a limited number of them.
         """
         logs, classes = _logarithms(probabilities), probabilities.shape[1]
         weights = 1 / (1 + np.bincount(sites)[sites] / HALF_WEIGHT)
-        of_class = np.bincount(labels, weights, classes)
-        weights *= of_class.sum() / np.count_nonzero(of_class) / of_class[labels]
+        # The methods take all classes to be equally common. Weighting the samples to match would
+        # let the few of a rare class decide the slope, so their shares here are added instead.
+        prior = np.log(np.bincount(labels, weights, classes) + 0.5)
         is_label = labels[:, None] == np.arange(classes)
         usual, doubt = np.r_[1, np.zeros(classes)], np.r_[SLOPE_DOUBT, [OFFSET_DOUBT] * classes]
 
         def surprise(values: Floats) -> tuple[float, Floats]:
-            adjusted = log_softmax(values[0] * logs + values[1:], 1)
+            adjusted = log_softmax(values[0] * logs + values[1:] + prior, 1)
             errors = weights[:, None] * (np.exp(adjusted) - is_label)
             strain = (values - usual) / doubt
             gradient = np.r_[(errors * logs).sum(), errors.sum(0)] + strain / doubt

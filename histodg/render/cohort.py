@@ -145,8 +145,7 @@ def methods_paragraph(results: Results, verdict: Verdict, samples: pd.DataFrame)
     ]
     if blender:
         sentences.append(
-            "The blend averaged all trials of the methods that did not lag the best by two points "
-            "and two standard errors"
+            "The blend averaged all trials of the methods that were not clearly behind the best"
             + (", and was recalibrated by a logistic model" if spec.data.classes else "")
             + ". For each held-out fold, that was decided on the other folds alone."
         )
