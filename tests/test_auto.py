@@ -46,6 +46,15 @@ def test_recalibration_undoes_overconfidence_and_answers_for_balanced_accuracy()
     assert ((adjusted > found.shares[1]) == (evidence > 0)).mean() > 0.97
 
 
+def test_a_rare_class_that_no_model_knows_does_not_flatten_the_others():
+    random = np.random.default_rng(0)
+    labels = np.r_[np.arange(400) % 2, [2] * 8]
+    evidence = random.normal(np.minimum(labels, 1) - 0.5)
+    probabilities = softmax(np.c_[-evidence / 2, evidence / 2, 0 * evidence - 7], 1)
+    shares = np.bincount(labels) / len(labels)
+    assert Recalibration.fit(probabilities, labels, np.arange(408) % 20, shares).slope > 0.2
+
+
 @pytest.mark.slow
 def test_on_random_labels_the_best_row_flatters_and_the_blend_hardly_does():
     scenario, random = auto_bias.Scenario((0,) * 6, alike=0), np.random.default_rng(0)

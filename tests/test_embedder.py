@@ -78,5 +78,7 @@ def test_full_shared_memory_is_an_error_and_no_endless_wait(packed, monkeypatch)
 
     assert [batch.tolist() for batch in loaded()] == [[1], [1, 1]]
     monkeypatch.setattr(torch.UntypedStorage, "_share_fd_cpu_", full)
+    assert [batch.tolist() for batch in loaded()] == [[1], [1, 1]]  # The reused buffers need none.
+    monkeypatch.setattr("histodg.training.handover.BUFFER_BYTES", 1)
     with pytest.raises(UserError, match="--shm-size"):
         loaded()

@@ -104,6 +104,8 @@ def assert_gives(backbone, expected, statistics):
     saved = empty_backbone("", blueprint, statistics[:3], statistics[3:], 224, "backbone")
     saved.load_state_dict(backbone.state_dict())
     torch.testing.assert_close(saved(IMAGES), expected)
+    pixels = torch.randint(256, (1, 256, 256, 3))
+    torch.testing.assert_close(saved.prepare(pixels), backbone.prepare(pixels))
 
 
 @pytest.mark.slow
@@ -126,7 +128,9 @@ def test_a_timm_encoder_gives_its_makers_feature(name, tmp_path, mirror, monkeyp
     if name.startswith("virchow"):
         expected = torch.cat([expected[:, 0], expected[:, -256:].mean(1)], 1)
 
-    assert_gives(resolve_backbone(name, tmp_path).build(), expected, statistics)
+    assert_gives(backbone := resolve_backbone(name, tmp_path).build(), expected, statistics)
+    framed = torch.nn.functional.pad(torch.zeros(1, 224, 224, 3), (0, 0, *[16] * 4), value=255)
+    assert (backbone.prepare(framed).std((2, 3)).max() < 1e-4) == (name == "gigapath")
     assert resolve_backbone(on_hub, tmp_path).version == resolve_backbone(name, tmp_path).version
     monkeypatch.setitem(ENCODERS, name, replace(encoder, layout=encoder.layout | SMALL))
     for spelling in (on_hub, str(folder), f"{name}:{folder}/pytorch_model.bin"):
@@ -156,7 +160,8 @@ def test_a_transformers_encoder_needs_no_code_or_preprocessor(name, kind, statis
         own_code = {"model_type": "dinov2", "auto_map": {"AutoModel": "modeling.Hibou"}}
         config = tmp_path / "copy" / "config.json"
         config.write_text(json.dumps(json.loads(config.read_text()) | own_code))
-    expected = network(IMAGES).last_hidden_state[:, 0]
+    tokens = network(IMAGES).last_hidden_state
+    expected = torch.cat([tokens[:, 0], *[tokens[:, 1:].mean(1)] * (name == "midnight")], 1)
     assert_gives(resolve_backbone(f"{name}:copy", tmp_path).build(), expected, statistics)
     (tmp_path / "copy").rename(tmp_path / name)
     torch.testing.assert_close(resolve_backbone(name, tmp_path).build()(IMAGES), expected)

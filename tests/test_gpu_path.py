@@ -16,6 +16,7 @@ from histodg.algorithms.capture.whole_step import CapturedStep
 from histodg.algorithms.distributed import World
 from histodg.algorithms.optimizer import FIRST_FACTOR
 from histodg.config import TrainSettings
+from histodg.embedding.embedder import choose_precision
 from histodg.errors import UserError
 from histodg.hyperparameters import SHARED, draw_values
 from histodg.models import BACKBONES
@@ -258,8 +259,9 @@ def test_the_defaults_follow_the_device(monkeypatch, generation, precision):
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "This GPU")
     monkeypatch.delenv("HISTODG_SAVE_SECONDS")
     gpu, cpu = torch.device("cuda"), torch.device("cpu")
+    assert choose_precision("auto", gpu) == precision
     assert MachineUse.of(TrainSettings(processes=2), gpu, 16) == MachineUse(
-        precision, False, True, 7, 30
+        "auto", False, True, 7, 30
     )
     assert MachineUse.of(TrainSettings(), cpu, 16) == MachineUse(save_seconds=30)
     if generation < 8:
