@@ -17,6 +17,7 @@ nav:
   - Home: README.md
   - tutorial.md
   - Guides:
+      - guides/auto.md
       - guides/patches.md
       - guides/annotated-slides.md
       - guides/slide-labels.md

@@ -104,6 +104,7 @@ def test_one_command_leads_from_a_table_to_a_model_that_dvc_reproduces(tmp_path,
     assert "shown to do better" in lines["Result"] and "synthetic" in lines["Use"]
     assert "Blend" in (root / "report" / "report.html").read_text("utf-8")
     assert "path: model.safetensors" in (root / "dvc.lock").read_text()
+    assert "\nalgorithms: [Probe, " in (root / "params.yaml").read_text("utf-8")
     assert not (root / "model.safetensors.dvc").exists()
 
     model, report = load_model(root / "model.safetensors"), Study(root).report()

@@ -6,6 +6,7 @@ import timm
 import torch
 from small import settings_with, train
 from small_vits import KINDS, write_vit
+from torch.fx.experimental import _config
 
 from histodg.algorithms.distributed import CPU, World
 from histodg.config import TrainSettings
@@ -121,7 +122,7 @@ def test_folds_share_randstainna_s_views_and_none_has_the_held_out_style(packed)
         views = [part for part in resolved.feature_parts(spec) if part.fitted_on]
         assert len(views) == 2 * len(spec.training_domains)
         assert all({*part.fitted_on} <= {*spec.training_domains} for part in views)
-        used += [part.model_dump_json() for part in views]
+        used += views
         Runner(settings, packed, World()).embed(spec)
     assert (len(used), len(set(used))) == (12, 9)
 
@@ -139,8 +140,8 @@ def test_a_vit_embeds_and_trains_on_another_device(tmp_path, kind):
 @pytest.mark.parametrize("name", [*POOLINGS, "probe"])
 def test_a_bag_is_pooled_on_another_device(name, monkeypatch):
     # The only values that are read say which rows are present, and here all are.
-    monkeypatch.setattr("torch.fx.experimental._config.meta_nonzero_assume_all_nonzero", True)
     monkeypatch.setattr(torch.Tensor, "tolist", lambda sizes: [9])
     pooling = probe_encoder(12, True, with_spread=True) if name == "probe" else POOLINGS[name](12)
-    pooled = pooling.to("meta").eval().whole([torch.empty(9, 12, device="meta")])
+    with _config.patch(meta_nonzero_assume_all_nonzero=True):
+        pooled = pooling.to("meta").eval().whole([torch.empty(9, 12, device="meta")])
     assert pooled.features.is_meta and np.shape(pooled.features) == (1, pooling.features)

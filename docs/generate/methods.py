@@ -19,7 +19,8 @@ def blocks() -> Iterator[str]:
     yield "# Methods"
     yield (
         "A method is an update rule, and at most one part of each kind, joined with `+` as in "
-        "`CORAL+Macenko+SWAD`. A part alone joins ERM. Hyper-parameters read "
+        "`CORAL+Macenko+SWAD`. A part alone joins ERM. A backbone's name is a part too, and so "
+        "is an input size such as `224px`. Hyper-parameters read "
         "`name: default ~ search range`, for a backbone that is fine-tuned. † marks what uses the "
         "unlabelled samples of the domain that it is scored on."
     )

@@ -5,10 +5,13 @@ import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML
+from ruamel.yaml.comments import CommentedSeq
 from ruamel.yaml.error import YAMLError
 
 from histodg._util.files import write_text
@@ -126,6 +129,13 @@ def edit_params(params: str, changes: Mapping[str, object]) -> str:
     except _INVALID as error:
         raise UserError(f"params.yaml is not valid YAML: {error}") from None
     apply_changes(document, changes)
+    for name in changes:
+        *sections, last = name.split(".")
+        place = reduce(getitem, sections, document)
+        if isinstance(place[last], list):
+            # On lines of their own, its items would come after the next setting's comment.
+            place[last] = CommentedSeq(place[last])
+            place[last].fa.set_flow_style()
     text = io.StringIO()
     yaml.dump(document, text)
     return text.getvalue()

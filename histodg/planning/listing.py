@@ -66,6 +66,7 @@ def _catalogue() -> Iterator[str]:
     yield "\n† Uses the unlabelled samples of the domain that it is scored on."
     backbones = ", ".join([*BACKBONES, *ENCODERS])
     yield f"\nBackbones: {backbones}, or any timm or Hugging Face model by its name."
+    yield "A method may name its own backbone and input size, as Probe+uni+224px does."
 
 
 def _rule(name: str) -> Iterator[str]:
