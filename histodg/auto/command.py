@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import shlex
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -127,7 +128,13 @@ def _add(
         if dataset.removesuffix(SMALL_SUFFIX) not in registered(workspace):
             raise UserError(f"The workspace has no dataset {dataset}. Name its table or folder.")
         return dataset
-    info = add_dataset(workspace, name or _name_of(source), source, **options).info
+    name = name or _name_of(source)
+    try:
+        info = add_dataset(workspace, name, source, **options).info
+    except UserError as error:
+        # The commands that it suggests must work where this one was typed.
+        own = shlex.join(["histodg", "auto", "--out", os.path.relpath(workspace.root)])
+        raise UserError(str(error).replace(f"histodg add {name} ", f"{own} ")) from None
     sites = counted(len(info.domains), "site")
     say(f"Added {info.name}: {sites}, {info.form}, {info.target.description}.")
     return info.name

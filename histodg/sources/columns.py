@@ -119,11 +119,15 @@ def is_derived(column: str) -> bool:
 
 @dataclass(frozen=True)
 class Template:
-    """A role's value in a row: one column's, or text with several, as in {site}_{id:03d}.png."""
+    """A role's value in a row: one column's, or text with several, as in {site}_{id:03d}.png.
+
+    With A|B it is that of the first of those columns that has one.
+    """
 
     fields: tuple[tuple[int, str], ...]
     """Each column's place and format."""
     around: tuple[str, ...] = ("", "")
+    """The text around the columns. There is none between alternatives."""
 
     @property
     def is_column(self) -> bool:
@@ -132,6 +136,8 @@ class Template:
     @classmethod
     def parse(cls, value: str, cells: list[str]) -> "Template":
         """Read a column's name or a template. Raise KeyError for a column that is not there."""
+        if value not in cells and "|" in value and "{" not in value:
+            return cls(tuple((_place(name.strip(), cells), "") for name in value.split("|")), ())
         if value in cells or "{" not in value:
             return cls(((_place(value, cells), ""),))
         pieces = _FIELD.split(value)
@@ -146,6 +152,8 @@ class Template:
         """Return a row's value. It is empty where a part is, so that none is made up."""
         if self.is_column:
             return cells[self.fields[0][0]]
+        if not self.around:
+            return next((cells[at] for at, _ in self.fields if not is_missing(cells[at])), "")
         text = self.around[0]
         for (place, form), after in zip(self.fields, self.around[1:], strict=True):
             if is_missing(cells[place], "part"):

@@ -76,8 +76,9 @@ def _classes(request: ReadRequest, found: list[str]) -> list[str]:
     by_spelling = {match_key(name): name for name in found}
     if others := [name for name in found if match_key(name) not in map(match_key, request.order)]:
         raise UserError(
-            f"--order lacks {listing(others, 8)}. Name every grade, from the lowest, or leave one "
-            f"out with {map_option(others[0], EXCLUDE)}."
+            f"--order lacks {listing(others, 8)}. Name every grade, from the lowest. Give another "
+            f"spelling its grade with {map_option(others[0], 'GRADE')}, or leave it out with "
+            f"{map_option(others[0], EXCLUDE)}."
         )
     if absent := [grade for grade in request.order if match_key(grade) not in by_spelling]:
         raise UserError(

@@ -38,6 +38,7 @@ from histodg.sources.labels import (
 )
 from histodg.sources.named_files import NamedFiles
 from histodg.sources.names import class_name, group_slides_by_patient, tidy
+from histodg.sources.patient_tables import with_slides
 from histodg.sources.request import Scoring
 from histodg.sources.table import Read, Rows, is_filler, readings, sheet_name, sheet_option
 
@@ -142,6 +143,8 @@ def read_manifest(
     files = NamedFiles(path.parent, choices.files)
     if choices.labelled:
         choices = replace(choices, columns=slides_as_paths(ways, choices.columns, files))
+        ways, columns = with_slides(str(path), ways, choices.columns, files, choices.left_out)
+        choices = replace(choices, columns=columns)
     header, read = choose_header(str(path), ways, choices)
     if len(ways) > 1 and sheet_name(read):
         say(f"note: Read the sheet {sheet_name(read)!r}.")
@@ -237,6 +240,8 @@ def read_entries(
         # A column of ages is refused as such, and not for its gaps.
         _require_classes(title, header, entries)
         advice = outcomes.advice_on_events(labels) if "event" in roles else ""
+        if "time" in roles and stand_ins:
+            advice += outcomes.advice_on_times(header.cells, roles["time"].fields[0][0])
         raise _unusable(title, problems, stand_ins, advice)
     return entries
 

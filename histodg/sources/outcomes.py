@@ -1,9 +1,10 @@
 """A table's cells as the label of a target without classes: a value, or a time and an event."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 from histodg.errors import UserError
+from histodg.sources.columns import column_option
 from histodg.sources.labels import LabelMap, column_words, is_missing, map_option
 from histodg.targets.base import TARGETS
 from histodg.targets.survival import CENSORED_WORDS, EVENT_WORDS
@@ -56,6 +57,15 @@ def advice_on_events(labels: LabelMap) -> str:
         return ""
     example = f"{map_option(odd[0], 'event')} or {map_option(odd[0], 'censored')}"
     return f" Say what each of the event column's codes means, as with {example}."
+
+
+def advice_on_times(columns: Sequence[str], place: int) -> str:
+    """Warns against leaving out the living, whose time a registry may keep in another column."""
+    others = [c for c in columns if c != columns[place] and re.search("follow|contact", c.lower())]
+    if not others or "death" not in columns[place].lower():
+        return ""
+    both = column_option("time", f"{columns[place]}|{others[0]}")
+    return f" Do not leave out the living for want of a time of death. Give {both}."
 
 
 def _options(events: list[str], censored: list[str], present: Collection[str]) -> str:
