@@ -117,6 +117,7 @@ def test_one_command_leads_from_a_table_to_a_model_that_dvc_reproduces(tmp_path,
     assert all(m.method.probe or m.spec.final_step for m in model.card.members)
     assert model.card.threshold == pytest.approx((cohort["label"] == "tumor").mean(), abs=0.01)
     evaluation = json.loads(json.dumps(model.evaluate(cohort).to_dict(), allow_nan=False))
+    assert (model.evaluate(cohort).predictions["overlap"] == "sample").all()
     assert next(row for row in evaluation["scores"] if row["domain"] == "pooled")["auroc"] > 0.9
 
     # No fold has a say in the blend that scores it.

@@ -126,8 +126,10 @@ def _meaning(results: Results, dataset: str) -> str:
         )
         return f"It was right on {right:.0%} of the cases, and on {mean:.0%} of an average class."
     if data.target_kind == "survival":
-        share = tally.score("c_index")
-        return f"Of two patients, it told who had the event first in {share:.0%} of pairs."
+        # Pairs from two sites would reward the model for telling the sites apart.
+        if (share := results.scores(dataset, BLEND, None, "c_index").mean) is None:
+            return "Too few patients had the event to say."
+        return f"Of two patients at a site, it told whose event came first in {share:.0%} of pairs."
     return f"Its predictions were off by {tally.score('mae'):.3g} on average."
 
 

@@ -20,6 +20,7 @@ from histodg.errors import UserError, unknown
 from histodg.render.formats import printable, records, text_table
 from histodg.render.pages import RowKeys
 from histodg.workspace import Workspace
+from histodg.workspace.paths import workspace_root
 
 EVALUATION_FILES = ("evaluation.html", "scores.csv", "predictions.csv", "keys.csv")
 
@@ -85,6 +86,7 @@ def evaluate(
     columns = [subgroup] if isinstance(subgroup, str) else list(subgroup or ())
     files = [] if out is None else [Path(out) / name for name in EVALUATION_FILES]
     loaded = as_model(model, workspace)
+    workspace = workspace or _workspace_around(loaded)
     _keep_inputs(files, loaded.path, source)
     require_writable(files, force=force)
     with scored_cases(loaded, source, _command("evaluate", model), reading, columns) as (
@@ -119,6 +121,7 @@ def calibrate(
     sensitivity = reading.pop("sensitivity", None)
     files = [] if out is None else [Path(out)]
     loaded = as_model(model, workspace)
+    workspace = workspace or _workspace_around(loaded)
     _keep_inputs(files, loaded.path, source)
     require_writable(files, force=force)
     check_target(loaded, sensitivity)
@@ -128,6 +131,12 @@ def calibrate(
         calibrated.model.save(file, force=force)
     record_calibration(calibrated.model.card, cases.table, workspace)
     return calibrated
+
+
+def _workspace_around(model: Model) -> Workspace | None:
+    """Finds the workspace that holds the model's file, for its cases and never for its plug-ins."""
+    root = workspace_root(model.path.resolve().parent) if model.path else None
+    return Workspace.at(root) if root else None
 
 
 def _keep_inputs(files: list[Path], *inputs: object) -> None:
