@@ -39,7 +39,9 @@ class Batch:
     """The values of each setting of which it was given several."""
 
     def report_changes(self) -> dict[str, object]:
-        return {name: value for name, value in self.changes().items() if name.startswith("report.")}
+        # The paper's preset keeps its measure under `defaults`.
+        sections = "report.", "defaults.report"
+        return {name: value for name, value in self.changes().items() if name.startswith(sections)}
 
     @property
     def keys(self) -> list[str]:

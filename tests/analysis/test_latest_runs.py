@@ -156,3 +156,11 @@ def test_forgetting_deletes_nothing_and_a_sweep_or_undo_brings_runs_back(study):
     assert shown(study) == [("IRM", 50)]
     sweep(study, runs("ERM", steps=50), now=True)
     assert shown(study) == [("ERM", 50), ("IRM", 50)]
+
+
+def test_the_paper_s_preset_is_reported_by_the_paper_s_measure(study):
+    study.workspace.params.write_text(
+        edit_params(study.workspace.params.read_text(), {"report.select_by": "f1"})
+    )
+    sweep(study, runs("ERM"), settings={"defaults.report.metric": None})
+    assert study.report().results.main_metric == "f1"
