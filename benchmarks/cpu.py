@@ -63,16 +63,19 @@ def _plain_network(backbone: str) -> torch.nn.Module:
     import timm
     import transformers
 
-    if "/" not in backbone:
-        return timm.create_model(backbone, pretrained=True, num_classes=0).eval()
-    network: torch.nn.Module = transformers.AutoModel.from_pretrained(backbone)
+    network: torch.nn.Module
+    if "/" in backbone:
+        network = transformers.AutoModel.from_pretrained(backbone)
+    else:
+        network = timm.create_model(backbone, pretrained=True, num_classes=0)
     return network.eval()
 
 
 @torch.no_grad()
 def _plain_loop(network: torch.nn.Module, files: list[Path]) -> None:
     for start in range(0, len(files), 64):
-        pixels = np.stack([PIL.Image.open(file).convert("RGB") for file in files[start:][:64]])
+        images = [PIL.Image.open(file).convert("RGB") for file in files[start:][:64]]
+        pixels = np.stack([np.asarray(image) for image in images])
         network((torch.from_numpy(pixels).permute(0, 3, 1, 2).contiguous() / 255 - 0.45) / 0.22)
 
 
@@ -123,7 +126,7 @@ def _write_slide(path: Path, files: list[Path], tiles: int) -> int:
         description="Aperio Image Library\nsynthetic|AppMag = 20|MPP = 0.5",
         metadata=None,
     )
-    return across**2
+    return int(across**2)
 
 
 def _tiatoolbox_rate(backbone: str, slide: Path, tiles: int) -> float:

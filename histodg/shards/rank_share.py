@@ -49,7 +49,8 @@ class RankShare:
         urls, total, offset = list(self._members), sum(map(len, self._members.values())), 0
         if ranks > 1 and epoch:
             random = np.random.default_rng(epoch)
-            urls, offset = [urls[n] for n in random.permutation(len(urls))], random.integers(total)
+            urls = [urls[n] for n in random.permutation(len(urls))]
+            offset = int(random.integers(total))
         each = total // ranks
         start, stop = (rank * each + each * n // workers for n in (worker, worker + 1))
         mine = {}

@@ -32,6 +32,12 @@ class Workspace:
         return cls.at(root)
 
     @classmethod
+    def around(cls, file: Path) -> "Workspace | None":
+        """Returns the workspace that holds this file, if one does."""
+        root = workspace_root(file.resolve().parent)
+        return cls.at(root) if root else None
+
+    @classmethod
     def find(cls) -> "Workspace":
         """The workspace around the current folder."""
         here = Path.cwd().resolve()

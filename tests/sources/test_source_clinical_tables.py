@@ -33,7 +33,7 @@ def test_a_table_of_patients_gives_the_dataset_that_a_table_of_slides_does(add, 
     )
     cbioportal.loc[len(cohort)] = "no-slide", "one", 5, "0:LIVING"
     source = add(cbioportal, column={"time": "OS_DAYS", "event": "OS_STATUS"})
-    assert source.fingerprint == expected
+    assert source.digest == expected
     assert list(source.skipped.values()) == ["this patient has no slide"]
 
     days, died = cohort["days"].astype(object), cohort["died"] == 1
@@ -47,7 +47,7 @@ def test_a_table_of_patients_gives_the_dataset_that_a_table_of_slides_does(add, 
     with pytest.raises(UserError, match=r"'time=days_to_death\|days_to_last_follow_up'"):
         add(gdc, column={"time": "days_to_death", "event": "vital_status"})
     either = {"time": "days_to_death|days_to_last_follow_up", "event": "vital_status"}
-    assert add(gdc, column=either).fingerprint == expected
+    assert add(gdc, column=either).digest == expected
 
 
 def test_a_slide_of_two_patients_or_of_normal_tissue_is_refused(add, cohort, tmp_path):
@@ -64,7 +64,7 @@ def test_decimal_commas_words_and_other_spellings_change_nothing(add, cohort):
     months = cohort.assign(days=(cohort["days"] / 30).round(1))
     typed = months.assign(died=months["died"].map({1: "Dead ", 0: "alive"}))
     untidy = add(typed, written={"sep": ";", "decimal": ","}, column=SURVIVAL)
-    assert untidy.fingerprint == add(months, column=SURVIVAL).digest
+    assert untidy.digest == add(months, column=SURVIVAL).digest
 
     options = {"column": {"label": "grade"}, "order": "low,mid,high"}
     spelt = cohort.copy()
@@ -72,7 +72,7 @@ def test_decimal_commas_words_and_other_spellings_change_nothing(add, cohort):
     with pytest.raises(UserError, match="--map grade_3=GRADE"):
         add(spelt, "grades", **options)
     mapped = add(spelt, "grades", map=["grade_3=high"], **options)
-    assert mapped.fingerprint == add(cohort, "grades", **options).digest
+    assert mapped.digest == add(cohort, "grades", **options).digest
 
 
 def test_auto_suggests_a_command_that_works_where_it_was_typed(cohort, tmp_path, monkeypatch):

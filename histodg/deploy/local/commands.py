@@ -20,7 +20,6 @@ from histodg.errors import UserError, unknown
 from histodg.render.formats import printable, records, text_table
 from histodg.render.pages import RowKeys
 from histodg.workspace import Workspace
-from histodg.workspace.paths import workspace_root
 
 EVALUATION_FILES = ("evaluation.html", "scores.csv", "predictions.csv", "keys.csv")
 
@@ -135,8 +134,7 @@ def calibrate(
 
 def _workspace_around(model: Model) -> Workspace | None:
     """Finds the workspace that holds the model's file, for its cases and never for its plug-ins."""
-    root = workspace_root(model.path.resolve().parent) if model.path else None
-    return Workspace.at(root) if root else None
+    return Workspace.around(model.path) if model.path else None
 
 
 def _keep_inputs(files: list[Path], *inputs: object) -> None:
