@@ -20,6 +20,7 @@ from histodg.auto.portfolio import Candidate, portfolio
 from histodg.config import load_settings, parse_settings
 from histodg.dataset import DatasetInfo
 from histodg.deploy import fit
+from histodg.deploy.card import Calibration
 from histodg.shards.index import Location, read_index
 from histodg.shards.pack import pack_dataset
 from histodg.shards.reader import open_reader
@@ -95,6 +96,7 @@ def test_one_command_leads_from_a_table_to_a_model_that_dvc_reproduces(tmp_path,
     cohort = write_cohort(tmp_path / "features")
     cohort.to_csv(tmp_path / "my cohort.csv", index=False)
     changes = [f"-S{name}={value}" for name, value in QUICK.items()]
+    changes.append("-Salgorithms=[Probe,HEDJitter]")  # The second does not apply to features.
     printed = shell("histodg", "auto", "my cohort.csv", "--synthetic", *changes, cwd=tmp_path)
     lines, root = (
         dict(line.split(":", 1) for line in printed.splitlines()[-10:]),
@@ -119,6 +121,20 @@ def test_one_command_leads_from_a_table_to_a_model_that_dvc_reproduces(tmp_path,
     evaluation = json.loads(json.dumps(model.evaluate(cohort).to_dict(), allow_nan=False))
     assert (model.evaluate(cohort).predictions["overlap"] == "sample").all()
     assert next(row for row in evaluation["scores"] if row["domain"] == "pooled")["auroc"] > 0.9
+
+    # Neither another cohort nor another command replaces the model.
+    with pytest.raises(UserError, match="is the model of my_cohort"):
+        Study.auto(cohort, out=root, name="other")
+    with pytest.raises(UserError, match="would replace any other model"):
+        model.calibrate(cohort, out=root / "model.safetensors", force=True)
+
+    # A temperature alone changes no answer.
+    local = Calibration(temperature=3, threshold=None, sensitivity=None, patients=9, domains=[])
+    tempered = type(model)(
+        model.card.model_copy(update={"calibration": local}), model.tensors(), None
+    )
+    answers = [own.evaluate(cohort).predictions["prediction"] for own in (model, tempered)]
+    assert answers[0].equals(answers[1])
 
     # No fold has a say in the blend that scores it.
     results = report.results

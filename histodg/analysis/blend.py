@@ -144,7 +144,7 @@ class Blender:
 
     @cached_property
     def _class_shares(self) -> Floats:
-        """Each class's share of the whole cohort, which moves no ranking and no answer."""
+        """Each class's share of the whole cohort, which moves no answer."""
         results, dataset = self._results, self._dataset
         counts = [
             np.sum(confusion, 1)

@@ -22,7 +22,9 @@ from histodg.auto.portfolio import Candidate, portfolio
 from histodg.config import Settings, load_settings
 from histodg.dataset import SMALL_SUFFIX, DatasetInfo
 from histodg.defaults import DEMO
+from histodg.deploy.card import is_model, read_card
 from histodg.errors import UserError
+from histodg.planning.applicability import resolve_methods
 from histodg.planning.checks import require_hyperparameters
 from histodg.planning.methods import Method
 from histodg.planning.specs import ResolvedMethod, plan_runs
@@ -71,12 +73,12 @@ def run_auto(
             skipped = _sweep(workspace, current_index(workspace, dataset).description.info, budget)
             say("Fitting the model on all samples.")
             reproduce(workspace)
-            methods = load_settings(workspace.params).algorithms
+            applicable = resolve_methods(load_settings(workspace.params), workspace)
             report = make_report(
                 workspace,
                 gather_runs(workspace),
                 datasets=dataset,
-                algorithms=methods,
+                algorithms=[resolved.method.name for resolved in applicable],
                 current=True,
             )
             page, model = report.save(out / REPORT), out / f"{MODEL}.safetensors"
@@ -127,8 +129,10 @@ def _add(
             raise UserError("The options of `add` need the cohort's table or folder too.")
         if dataset.removesuffix(SMALL_SUFFIX) not in registered(workspace):
             raise UserError(f"The workspace has no dataset {dataset}. Name its table or folder.")
+        _require_same_cohort(workspace, dataset)
         return dataset
     name = name or _name_of(source)
+    _require_same_cohort(workspace, name)
     try:
         info = add_dataset(workspace, name, source, **options).info
     except UserError as error:
@@ -138,6 +142,15 @@ def _add(
     sites = counted(len(info.domains), "site")
     say(f"Added {info.name}: {sites}, {info.form}, {info.target.description}.")
     return info.name
+
+
+def _require_same_cohort(workspace: Workspace, dataset: str) -> None:
+    model = workspace.root / f"{MODEL}.safetensors"
+    if is_model(model) and (earlier := read_card(model).spec.dataset) != dataset:
+        raise UserError(
+            f"{model} is the model of {earlier}, and this cohort is called {dataset}. Give another "
+            f"--out, or --name {earlier} if this is a new version of that cohort."
+        )
 
 
 def _name_of(source: Input) -> str:
@@ -186,9 +199,7 @@ def _sweep(workspace: Workspace, info: DatasetInfo, budget: Budget | None) -> di
     def sweep() -> None:
         planned = _write_settings(workspace, {"algorithms": plan, **constant})
         # One process embeds with every core, and the budget goes by the time that it takes.
-        embed_for(
-            [s for s in plan_runs(planned, workspace) if s.protocol.frozen], planned, workspace
-        )
+        embed_for(plan_runs(planned, workspace), planned, workspace)
         run_sweep(workspace, make_request(workspace))
 
     first, *others = candidates

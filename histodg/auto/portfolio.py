@@ -60,7 +60,8 @@ def portfolio(info: DatasetInfo, settings: Settings) -> list[Candidate]:
             Candidate(("Probe+HEDJitter",), usual=False, embedding=settings.train.views),
             Candidate(("Robust",), usual=False),
         ]
-    return candidates
+    # A large encoder must not take the time of a method that runs without any minutes.
+    return sorted(candidates, key=lambda candidate: not candidate.usual)
 
 
 def _encoders(kind: str, methods: list[str]) -> list[Candidate]:

@@ -46,12 +46,14 @@ class Calibration(BaseModel):
     specificity: float | None = None
     """What the target costs, by cross-validation."""
 
-    def describe(self, positive: str | None) -> str:
+    def describe(self, positive: str | None, by_shares: bool = False) -> str:
         """Returns the sentences for the model card. `positive` is the model's positive class."""
         cases = counted(self.patients, "patient") if self.patients else "unknown patients"
         text = (
             f"Temperature {self.temperature:.3g}, fitted on {cases} of {', '.join(self.domains)}."
         )
+        if by_shares:
+            return f"{text} The answers are the blend's, as they were."
         if self.threshold is None:
             return f"{text} The answer is the most probable class."
         text += f" The answer is {positive} from a probability of {self.threshold:.4g}."
@@ -206,15 +208,20 @@ class ModelCard(Member, BackboneCard, Stored):
     @property
     def threshold(self) -> float | None:
         """The least probability that is called positive, if that is not a half."""
-        if self.calibration:
+        if self.calibration and self.calibration.threshold is not None:
             return self.calibration.threshold
         positive = self.spec.data.positive_label
         return None if positive is None or not self.class_shares else self.class_shares[positive]
 
     @property
     def class_shares(self) -> tuple[float, ...] | None:
-        """The shares by which a blend answers, unless it has since been calibrated at one site."""
-        return self.recalibration.shares if self.recalibration and not self.calibration else None
+        """The shares by which a blend answers, unless a threshold has been set at one site."""
+        local = self.calibration
+        if self.recalibration is None or (local and local.threshold is not None):
+            return None
+        # A temperature changes them as it does the probabilities, and so changes no answer.
+        shares = [s ** (1 / local.temperature if local else 1) for s in self.recalibration.shares]
+        return tuple(share / sum(shares) for share in shares)
 
     @property
     def name(self) -> str:
@@ -314,7 +321,7 @@ class ModelCard(Member, BackboneCard, Stored):
             classes += f"; {data.positive} is positive"
         calibration = "None. The answer is the most probable class."
         if self.calibration:
-            calibration = self.calibration.describe(data.positive)
+            calibration = self.calibration.describe(data.positive, bool(self.class_shares))
         elif self.recalibration:
             answer = "the class whose probability most exceeds its share of the training cohort"
             if self.threshold is not None:
@@ -372,7 +379,7 @@ class ModelCard(Member, BackboneCard, Stored):
             summary, value = "Mean", mean_defined(by_domain.values())
         what = "single uncalibrated networks that were trained the same way"
         if self.ensemble == "methods":
-            what = "blends that were trained, chosen and calibrated"
+            what = "blends that were made"
         return (
             f"{summary} {MEASURES[self.metric].title} {self._text(value)} "
             f"({listed}), of {what} without "

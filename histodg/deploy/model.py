@@ -36,7 +36,7 @@ from histodg.sources.images import as_patch, encode_png
 from histodg.stain import STAINS, Normalizer
 from histodg.targets import Classes, Target
 from histodg.workspace import Workspace
-from histodg.workspace.cache import version_with_dvc
+from histodg.workspace.cache import is_output_of_a_stage, version_with_dvc
 from histodg.workspace.template import workspace_if_any
 
 if TYPE_CHECKING:
@@ -280,6 +280,11 @@ class Model:
         Without `force`, it replaces neither a different model nor a file of your own.
         """
         path = Path(path)
+        if not (is_model(path) and read_card(path).is_same_model(self.card)):
+            require_no_stage_output(path)
+        self._write(path, force=force)
+
+    def _write(self, path: Path, *, force: bool) -> None:
         tensors = {name: tensor.cpu().contiguous() for name, tensor in self.tensors().items()}
         if self.reference is not None:
             png = bytearray(encode(self.reference))
@@ -326,6 +331,18 @@ class Model:
         if self.normalizer is None or (normalized := self.normalizer(image)) is None:
             return image
         return self.as_stored(normalized)
+
+
+def require_no_stage_output(path: Path) -> None:
+    if is_output_of_a_stage(path):
+        raise UserError(
+            f"`dvc repro` makes {path}, and would replace any other model there. Give another "
+            f"name, or take `{path.stem}` out of `models` in params.yaml."
+        )
+
+
+def save_as_stage_output(model: Model, path: Path) -> None:
+    model._write(path, force=True)
 
 
 def load_model(path: Path | str, workspace: Workspace | None = None) -> Model:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 LEAST_WEIGHTS = 5_000_000
 """A smaller network gains nothing from 16 bits or from a copy, as its time goes elsewhere."""
-PIXELS_AT_ONCE = 64 * 112**2
+PIXELS_IN_CACHE = 64 * 112**2
 """With about so many pixels in a pass, a layer's output is still in the cache for the next."""
 CHECKED_IMAGES, LEAST_COSINE = 4, 0.99
 
@@ -50,7 +50,9 @@ class _PackedLinear(nn.Module):
 
 def fast_copy(network: nn.Module, precision: torch.dtype) -> Callable[[Tensor], Tensor]:
     """Returns the network with BatchNorm folded, and its weights packed and in `precision`."""
-    fast = copy.deepcopy(network).requires_grad_(False)
+    # The copy shares the memory of every weight that it does not fold, cast or pack.
+    shared = {id(weight): nn.Parameter(weight.detach(), False) for weight in network.parameters()}
+    fast = copy.deepcopy(network, shared)
     for layer in fast.modules():
         if fold := getattr(layer, "fold_norm", None):
             fold()
@@ -62,7 +64,7 @@ def fast_copy(network: nn.Module, precision: torch.dtype) -> Callable[[Tensor], 
 
     def run(images: Tensor) -> Tensor:
         images = images.to(precision, memory_format=torch.channels_last)
-        count = max(1, PIXELS_AT_ONCE // images.shape[-1] ** 2)
+        count = max(1, PIXELS_IN_CACHE // images.shape[-1] ** 2)
         return torch.cat([fast(part) for part in images.split(count)]).float()
 
     return run

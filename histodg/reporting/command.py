@@ -209,6 +209,10 @@ def _report(
     changes = {f"report.{n}": SYNONYMS.get((n, str(v)), v) for n, v in given.items()}
     chosen = selection.settings.changed(changes).report
     compared = selection.compared
+    unblendable = compared or chosen.selection == "oracle"
+    if chosen.ensemble == "methods" and "ensemble" not in given and unblendable:
+        # `histodg auto` asked for the blend, and not this command.
+        chosen = chosen.model_copy(update={"ensemble": None})
     try:
         gathered, notices = for_comparing(without_repeats(selection.gathered), compared)
     except UserError as error:

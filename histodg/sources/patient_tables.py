@@ -42,9 +42,11 @@ def with_slides(
     header, read, place, slides = max(found, key=lambda each: len(each[3]))
     without = sorted(_patients(header, read, place) - slides.keys())
     left_out |= {f"{title}, {patient}": "this patient has no slide" for patient in without}
+    matched = sum(map(len, slides.values()))
     say(
-        f"note: The names of {counted(sum(map(len, slides.values())), 'slide')} start with a "
-        f"{header.cells[place]}. That leaves {counted(len(without), 'patient')} without a slide."
+        f"note: The names of {matched:,} of the {counted(len(files.by_slide), 'slide')} under "
+        f"--files start with a {header.cells[place]}, and only those are used. "
+        f"That leaves {counted(len(without), 'patient')} without a slide."
     )
 
     def rows() -> Rows:

@@ -42,7 +42,9 @@ def embed(workspace: Workspace, settings: Settings) -> None:
     from histodg.shards.index import Location, read_description
 
     names, location = [], Location.of(workspace, settings.dataset)
-    if settings.train.frozen or read_description(location).info.kind == "slides":
+    # A probe is frozen whatever the settings say. Planning would tell, but it imports torch.
+    has_probe = any("probe" in method.lower().split("+") for method in settings.algorithms)
+    if settings.train.frozen or has_probe or read_description(location).info.kind == "slides":
         from histodg.planning.specs import plan_features, plan_runs
         from histodg.sweep.executor import embed_for
 
@@ -87,8 +89,9 @@ def report(workspace: Workspace, settings: Settings) -> None:
 def fit(workspace: Workspace, settings: Settings) -> None:
     """Fit the method that `models` gives for the name on the command line, and save it."""
     from histodg.deploy.fitting import final_runs
+    from histodg.deploy.model import save_as_stage_output
 
     name = sys.argv[1]
     model = final_runs.fit(settings.models[name], settings, workspace)
-    model.save(workspace.root / f"{name}.safetensors", force=True)
+    save_as_stage_output(model, workspace.root / f"{name}.safetensors")
     print(model.card.summary())

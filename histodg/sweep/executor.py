@@ -73,7 +73,8 @@ def embed_for(specs: Sequence[RunSpec], settings: Settings, workspace: Workspace
     """Embeds and stores the features that these frozen runs read, where they are missing."""
     if are_features_intact(workspace, plan_features(specs, settings, workspace)):
         return  # without waiting for a GPU
-    distinct = list({(spec.method, *spec.held_out): spec for spec in specs}.values())
+    frozen = [spec for spec in specs if spec.protocol.frozen or spec.data.kind == "slides"]
+    distinct = list({(spec.method, *spec.held_out): spec for spec in frozen}.values())
     work_list = WorkList(
         workspace=workspace, jobs=_jobs_of(distinct, settings, workspace), embed_only=True
     )

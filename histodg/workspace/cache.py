@@ -80,7 +80,7 @@ def version_with_dvc(*paths: Path) -> list[Path]:
         root = workspace_root(file.parent)
         if root is None or file.suffix == ".dvc" or not file.is_file() or not _git_sees(pointer):
             continue
-        if _is_output_of_a_stage(file, root):
+        if is_output_of_a_stage(file):  # DVC refuses a `.dvc` file for it.
             continue
         md5 = file_digest(file, "md5")
         Cache(root).add(md5, file)
@@ -96,9 +96,10 @@ def version_with_dvc(*paths: Path) -> list[Path]:
     return pointers
 
 
-def _is_output_of_a_stage(file: Path, root: Path) -> bool:
-    """Whether the fit stage makes this file. DVC refuses a `.dvc` file for a stage's output."""
-    if file.suffix != ".safetensors" or file.parent.resolve() != root.resolve():
+def is_output_of_a_stage(file: Path) -> bool:
+    """Tells whether a workspace's fit stage makes this file."""
+    root = workspace_root(file.parent)
+    if root is None or file.suffix != ".safetensors" or file.parent.resolve() != root.resolve():
         return False
     return file.stem in (read_yaml(root / "params.yaml").get("models") or {})
 

@@ -16,6 +16,7 @@ from histodg.deploy.members import BackboneCard, Member
 from histodg.deploy.model import Model
 from histodg.deploy.networks import frozen_prefix, member_prefix
 from histodg.embedding.embedder import Precision, frozen_backbone, has_random_weights
+from histodg.errors import UserError
 from histodg.models import Backbone, whole_weights
 from histodg.planning.datasets import registered_source
 from histodg.planning.specs import ResolvedMethod
@@ -57,18 +58,21 @@ def assemble(
         **{name: value for name, value in leader if name != "network"},
         **dict(networks[0]),
         **_input(info, list(built.values()), settings, workspace),
-        precision=_precision(first.record),
+        precision=_precision([own.record for own in trained]),
         metric=settings.report.main_metric,
         ensemble=ensemble,
         others=others,
         held_out=held_out,
         recalibration=recalibration,
     )
+    frozen: dict[int, Backbone | None] = {}
     weights: dict[str, Tensor] = {}
     for number, (own, backbone) in enumerate(zip(trained, backbones, strict=True)):
         prefix = member_prefix(number)
         weights |= {prefix + n: t for n, t in _weights(own, backbone, workspace).items()}
         if (shared := card.frozen_numbers[number]) is not None:
+            if frozen.setdefault(shared, backbone) is not backbone:
+                raise UserError("Two backbones of this blend have one name. Rename one's file.")
             weights |= backbone.state_dict(prefix=frozen_prefix(shared))
     normalization = first.resolved.normalization
     model = Model(card, weights, read_reference(normalization.reference) if normalization else None)
@@ -152,10 +156,11 @@ def _input(
     }
 
 
-def _precision(record: RunRecord) -> Precision:
-    """Returns the precision of the features that trained a run, or float32 if it had no one.
+def _precision(records: Sequence[RunRecord]) -> Precision:
+    """Returns the precision of the features that trained the runs, or float32 if they had no one.
 
     Features that were pulled do not say theirs, and those of two machines may differ in it.
     """
     known: tuple[Precision, ...] = get_args(Precision)
-    return next((name for name in known if name == record.environment.precision), "float32")
+    used = {record.environment.precision for record in records}
+    return next((name for name in known if used == {name}), "float32")

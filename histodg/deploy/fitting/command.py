@@ -10,7 +10,7 @@ from histodg.config import Settings, load_settings
 from histodg.deploy.card import is_model, read_card
 from histodg.deploy.fitting.blend import is_blend
 from histodg.deploy.fitting.final_runs import final_settings, fit, require_savable
-from histodg.deploy.model import Model, another_model
+from histodg.deploy.model import Model, another_model, require_no_stage_output
 from histodg.errors import UserError
 from histodg.planning.checks import require_hyperparameters
 from histodg.planning.specs import ResolvedMethod, final_runs_of
@@ -39,6 +39,8 @@ def fit_model(
     if file:
         require_writable([file], force=force or is_model(file))
         earlier = read_card(file) if is_model(file) and not force else None
+        if not is_blend(method):
+            require_no_stage_output(file)
     reload_plugins(workspace)
     changes = dict(settings or {})
     if dataset is not None and changes.setdefault("dataset", dataset) != dataset:

@@ -115,7 +115,8 @@ def calibrate_on(
         )
     positive, given = model.card.spec.data.positive_label, cases.scored.probabilities
     logits = cases.scored.logits.astype(np.float64) * model.networks.temperature
-    fitted = fit_calibration(logits, cases.table, model.classes, positive, sensitivity)
+    shares = model.card.recalibration.shares if model.card.recalibration else None
+    fitted = fit_calibration(logits, cases.table, model.classes, positive, sensitivity, shares)
     patients = number_patients(cases.table["group"])
     before = CaseScores.of(cases.labels, given, model.answers(given), patients, positive)
     card = model.card.model_copy(update={"calibration": fitted.calibration})
@@ -130,8 +131,13 @@ def fit_calibration(
     classes: Sequence[str],
     positive: int | None,
     sensitivity: float | None = None,
+    shares: Sequence[float] | None = None,
 ) -> Fitted:
-    """Fits and cross-validates a calibration. `table` has each `domain`, `group` and `label`."""
+    """Fits and cross-validates a calibration. `table` has each `domain`, `group` and `label`.
+
+    Where no threshold is set, a blend goes on answering by its `shares`.
+    """
+    unchanged = (logits - np.log(shares or 1)).argmax(1)
     labels, patients = table["label"].to_numpy(np.int64), number_patients(table["group"])
     known = table[table["group"] != ""]
     _require_two_classes(classes, labels)
@@ -155,12 +161,14 @@ def fit_calibration(
         return temperature, threshold
 
     folds = _folds(labels, units)
-    probabilities, answers = np.empty_like(logits), np.empty_like(labels)
+    probabilities, answers = np.empty_like(logits), unchanged.copy()
     for fold in np.unique(folds):
         left_out = folds == fold
         temperature, threshold = fit(~left_out)
         probabilities[left_out] = softmax(logits[left_out] / temperature, 1)
-        answers[left_out] = Classes(classes, positive, threshold).called(probabilities[left_out])
+        if threshold is not None:
+            target = Classes(classes, positive, threshold)
+            answers[left_out] = target.called(probabilities[left_out])
     scores = CaseScores.of(labels, probabilities, answers, patients, positive)
 
     temperature, threshold = fit(np.ones(len(labels), bool))
@@ -176,7 +184,7 @@ def fit_calibration(
         return Fitted(calibration, scores, warnings)
 
     if sensitivity is None:
-        plain = CaseScores.of(labels, probabilities, logits.argmax(1), patients, positive)
+        plain = CaseScores.of(labels, probabilities, unchanged, patients, positive)
         if reason := _reason_for_no_threshold(scores, plain):
             calibration.threshold, scores = None, plain
             warnings.append(f"No threshold was set, since {reason}.")
