@@ -8,13 +8,14 @@ import numpy as np
 import timm
 from safetensors.torch import save_file
 
-from benchmarks.bags_data import SyntheticBags, settings_of, workspace_of
+from benchmarks.bags_data import NAME, SyntheticBags, settings_of, workspace_of
 from benchmarks.gpu_checks import report
 from benchmarks.gpu_setup import Setup
 from histodg.config import parse_settings
 from histodg.deploy import fit, load_model
 from histodg.shards.index import Location, read_index
 from histodg.shards.reader import open_reader
+from histodg.workspace.catalog import write_catalog
 
 TOLERANCE = 0.05
 """16 bits move a probability by less than this."""
@@ -61,6 +62,7 @@ def check_bags(setup: Setup) -> str | None:
     """Sweeps and fits a blend on bags, which must answer alike on the device and on the CPU."""
     bags = SyntheticBags(slides=(16, 16, 16), rows=(4, 40), width=32)
     workspace = workspace_of(bags, Path(tempfile.mkdtemp(dir=setup.folder), "workspace"))
+    write_catalog(workspace, [NAME])
     changes = {"algorithms": ["Probe+Spread", "ERM+Balanced"], "sweep.trials": 1, "train.steps": 10}
     model, features = (
         fit("Blend", settings_of().changed(changes), workspace),

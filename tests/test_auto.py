@@ -92,7 +92,10 @@ def test_a_candidate_is_skipped_for_want_of_time_or_of_its_weights(packed, monke
 
 
 @pytest.mark.slow
-def test_one_command_leads_from_a_table_to_a_model_that_dvc_reproduces(tmp_path, shell):
+def test_one_command_leads_from_a_table_to_a_model_that_dvc_reproduces(
+    tmp_path, shell, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
     cohort = write_cohort(tmp_path / "features")
     cohort.to_csv(tmp_path / "my cohort.csv", index=False)
     changes = [f"-S{name}={value}" for name, value in QUICK.items()]

@@ -213,7 +213,7 @@ def test_methods_that_need_pixels_are_not_applicable(bags):
 
 
 def test_the_preset_holds_every_rule_that_applies():
-    assert sorted(SLIDES_SETTINGS["algorithms"]) == sorted(RULES)
+    assert sorted(SLIDES_SETTINGS["algorithms"]) == sorted([*RULES, "Probe"])
 
 
 def test_a_patient_stays_on_one_side_whatever_split_by_says(bags):

@@ -59,7 +59,7 @@ def values(settings, names=TRAINING):
 def test_the_first_dataset_becomes_the_workspaces(added):
     settings = load_settings(added.params)
     assert settings.dataset == "mine"
-    assert "Defaults for mine: algorithms=[ERM,CORAL," in describe_defaults(settings)
+    assert "Defaults for mine: algorithms=[ERM,Probe,CORAL," in describe_defaults(settings)
     assert f"Backbone: {DINO} at 112 px, frozen" in Study(added.root).plan()
 
 

@@ -167,10 +167,10 @@ def test_a_transformers_encoder_needs_no_code_or_preprocessor(name, kind, statis
     torch.testing.assert_close(resolve_backbone(name, tmp_path).build()(IMAGES), expected)
 
 
-def test_only_encoders_whose_statistics_are_corrected_change_their_version(tmp_path):
+def test_only_encoders_whose_features_are_corrected_change_their_version(tmp_path):
     kept = {n for n, e in ENCODERS.items() if resolve_backbone(e.hub, tmp_path).version == e.hub}
-    assert {"phikon", "phikon-v2", "gigapath", "lunit-s16", "h-optimus-0", "h-optimus-1"} <= kept
-    assert not {"kaiko-s16", "kaiko-l14", "midnight", "hibou-b"} & kept
+    assert {"phikon", "phikon-v2", "lunit-s16", "h-optimus-0", "h-optimus-1"} <= kept
+    assert not {"kaiko-s16", "kaiko-l14", "midnight", "hibou-b", "gigapath"} & kept
 
 
 def test_the_tcga_flag_follows_an_encoder_to_its_copy(tmp_path):

@@ -179,7 +179,8 @@ def test_embedding_decodes_a_patch_once_for_all_views(packed, decodes, method, c
     settings = settings_with(algorithms=[method], train={"frozen": True, "cache_gb": cache_gb})
     runner = Runner(settings, packed, World())
     for spec in plan_runs(settings, packed):
-        assert len(runner.embed(spec)) == 3 + 2 * 3
+        # RandStainNA has two views in the colours of each of the two training domains.
+        assert len(runner.embed(spec)) == 3 + 2 * (4 if method == "RandStainNA" else 3)
     assert sorted(row for _, row in decodes()) == list(range(PATCHES))
 
 
@@ -195,7 +196,7 @@ def test_views_made_on_the_device_in_large_batches_are_the_host_s(
         return runner.embed(plan_runs(settings, packed)[0])
 
     expected = embedded("host")
-    monkeypatch.setattr(patch_features, "images_at_once", lambda side, device: 128)
+    monkeypatch.setattr("histodg.embedding.embedder.batch_size_on", lambda device, side: 128)
     monkeypatch.setattr(patch_features, "ROWS_ON_DEVICE", 1)
     for part, features in embedded("device").items():
         plain = next(f for p, f in expected.items() if p.domain == part.domain and not p.view)

@@ -144,6 +144,7 @@ SETTINGS = {
     "shards.reference": (None, "variant features Macenko", f"normalize {TRAINS}"),
     "shards.variants": (["macenko", "reinhard"], "", "check"),
     "defaults": ({"train": {"zero_head": True}}, RUNS, "embed train report"),
+    "models": ({"model": "ERM"}, "", "check fit"),
     "preset_wins": (True, "", ""),
     "stream.cache_gb": (1, "", ""),
     "stream.folder": ("elsewhere", "", ""),
@@ -194,6 +195,8 @@ def observe(workspace, changes, pack):
     seen = {}
     for file in ("dvc.yaml", "data/dvc.yaml"):
         for name, stage in read_yaml(workspace.root / file)["stages"].items():
+            if stage.get("foreach") == "${models}" and not settings.models:
+                continue
             stage = stage.get("do", stage)
             values = [reduce(dict.get, p.split("."), params) for p in stage.get("params", [])]
             seen[name] = [values, [*map(content, stage.get("deps", []))]]
@@ -224,7 +227,7 @@ def study(start, tmp_path):
 
 def effect(before, after):
     rebuilt = {name for name, keys in after[0].items() if keys - before[0].get(name, set())}
-    return rebuilt, {stage for stage, seen in after[1].items() if seen != before[1][stage]}
+    return rebuilt, {stage for stage, seen in after[1].items() if seen != before[1].get(stage)}
 
 
 def test_every_setting_has_a_row():

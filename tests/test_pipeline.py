@@ -138,6 +138,7 @@ def test_two_processes_through_torchrun_train_a_resnet_as_one_does(tmp_path, she
     network = timm.create_model("resnet18", zero_init_last=False)
     save_file(network.state_dict(), tmp_path / "resnet.safetensors")
     changes = {"backbone": str(tmp_path / "resnet.safetensors"), "steps": 2, "keep_weights": True}
+    changes["precision"] = "float32"  # In bfloat16, rounding depends on each process's batch.
     write_params(workspace.root, algorithms=["CORAL"], train={**changes, "processes": 2})
     shell("python", "-m", "stages.train", cwd=workspace.root)
     alone = with_own_store(workspace, tmp_path / "alone")

@@ -296,6 +296,7 @@ def test_the_listing_has_every_rule_and_plugin(tmp_path, monkeypatch):
     listing = CliRunner().invoke(app, ["algorithms"]).output
     headings = set(re.findall(r"^(\S+)  \(", listing, re.MULTILINE))
     parts = {"SSL", "SWAD", "ScannerAug", "LoRA", "HeadFirst", "Averaged", "ComBat†", "T3A†"}
+    parts |= {"Probe", "Spread", "SiteIntercepts", "PerPatch", "Balanced"}
     assert headings == {*ALGORITHMS, *STAINS, *parts, "Robust"} > {"WorstCase", "Gamma"}
     assert "shallow" in listing
 

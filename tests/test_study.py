@@ -109,9 +109,9 @@ def test_shards_open_under_any_folder_name_and_no_domain_is_not_all(packed, inde
 @pytest.mark.slow
 @pytest.mark.parametrize(("ranks", "loaders"), [(2, 0), (3, 2), (8, 0)])
 def test_ranks_get_equal_and_separate_shares(packed, index, monkeypatch, ranks, loaders):
-    dataset = web_dataset(index, packed, ["site_a"], np.array)
-    whole, shares = pairs_of(dataset), []
+    whole, shares = pairs_of(web_dataset(index, packed, ["site_a"], np.array)), []
     for rank in range(ranks):
+        dataset = web_dataset(index, packed, ["site_a"], np.array)
         monkeypatch.setenv("RANK", str(rank))
         monkeypatch.setenv("WORLD_SIZE", str(ranks))
         shares.append(pairs_of(DataLoader(dataset, batch_size=None, num_workers=loaders)))

@@ -84,7 +84,7 @@ def test_each_file_that_changed_since_815560d_has_its_base_shipped(tmp_path):
     study = released_workspace(tmp_path, "815560d")
     held = Editions.read(study.root / EDITIONS_FILE).files
     for name, text in template_files(PIPELINE_FILES).items():
-        if held[name] != digest(text):
+        if name in held and held[name] != digest(text):  # A new file has no base.
             assert released_edition(name, held[name]), name
 
 

@@ -8,15 +8,14 @@ benchmarks/auto_bias.py measures the bias that is left.
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from statistics import NormalDist
 from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import ndtri
 
 from histodg.analysis.recalibration import Recalibration
 from histodg.analysis.selection import Pick
-from histodg.analysis.variance import LEVEL, between_sites
 from histodg.targets import Classes, Floats
 from histodg.workspace.paths import ORIGINAL
 
@@ -39,13 +38,15 @@ def hold_up(merits: Floats, weights: Floats) -> NDArray[np.bool_]:
     Keeping all near ties makes a better blend than picking a winner would, and leaves little to
     the luck of these sites.
     """
+    from histodg.analysis.variance import LEVEL, between_sites  # slow: it brings scipy
+
     if len(weights) < 2 or len(merits) < 2:
         return np.ones(len(merits), bool)
     shares = weights / weights.sum()
     lags = merits[(merits @ shares).argmax()] - merits
     errors = SHARED_TRAINING * np.sqrt(between_sites(lags, shares).value)
     # Any method might have been the best, so Bonferroni's correction counts every pair.
-    reach = ndtri(1 - (1 - LEVEL) / (len(merits) * (len(merits) - 1)))
+    reach = NormalDist().inv_cdf(1 - (1 - LEVEL) / (len(merits) * (len(merits) - 1)))
     return np.asarray(lags @ shares <= np.maximum(LEAST_LAG, reach * errors))
 
 

@@ -5,8 +5,6 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict
-from scipy.optimize import minimize
-from scipy.special import log_softmax, softmax
 
 from histodg.analysis.summaries import HALF_WEIGHT
 from histodg.targets import Floats
@@ -42,6 +40,9 @@ class Recalibration(BaseModel):
 
         The samples of a site share its luck, so a site counts for a limited number of them.
         """
+        from scipy.optimize import minimize  # slow, and most reports have no blend
+        from scipy.special import log_softmax
+
         logs, classes = _logarithms(probabilities), probabilities.shape[1]
         weights = 1 / (1 + np.bincount(sites)[sites] / HALF_WEIGHT)
         # The methods take all classes to be equally common. Weighting the samples to match would
@@ -62,6 +63,8 @@ class Recalibration(BaseModel):
         return cls(slope=slope, offsets=tuple(offsets + np.log(shares)), shares=tuple(shares))
 
     def apply(self, probabilities: Predictions) -> Floats:
+        from scipy.special import softmax
+
         return np.asarray(softmax(self.slope * _logarithms(probabilities) + self.offsets, 1))
 
 

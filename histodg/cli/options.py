@@ -31,7 +31,7 @@ def with_options(*declarations: type, without: Iterable[str] = ()) -> Callable[[
     def decorate(command: Command) -> Command:
         signature = inspect.signature(command)
         own = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
-        keywords = [name for name in options if name not in (*signature.parameters, *without)]
+        keywords = [name for name in options if name not in (*(p.name for p in own), *without)]
         added = [_parameter(keyword, options[keyword]) for keyword in keywords]
         command.__signature__ = signature.replace(parameters=[*own, *added])  # type: ignore[attr-defined]
         return command

@@ -37,7 +37,9 @@ def refusals(workspace, settings, setting, values, compared=True):
     ids=str,
 )
 def test_all_methods_of_one_sweep_agree_with_or_without_recorded_components(packed, changes):
-    methods = [*ALGORITHMS, *(f"CORAL+{part}" for part in PARTS if part != "LoRA"), "StainAug"]
+    parts = PARTS.keys() - {"LoRA", "Probe", "Spread", "SiteIntercepts"}
+    methods = [*ALGORITHMS, *(f"CORAL+{part}" for part in sorted(parts)), "StainAug"]
+    methods += ["Probe", "Probe+SiteIntercepts"]
     sweep = {"algorithms": [*methods, "Robust", "CORAL+Robust"], "sweep.draws": 2}
     runs = planned_records(packed, settings_with().changed(sweep | changes))
     assert conflicts(runs) == []

@@ -47,7 +47,7 @@ def test_a_frozen_sweep_is_marked_and_its_features_travel_without_shards(prepare
     # What a colleague has after pulling the index and the features alone.
     shutil.rmtree(workspace.root / "data" / "shards")
     shutil.rmtree(workspace.local)
-    changed = workspace.params.read_text().replace("- StainAug", "- CORAL+StainAug\n- StainAug")
+    changed = workspace.params.read_text().replace("[StainAug", "[CORAL+StainAug, StainAug")
     workspace.params.write_text(changed)
     output = run("dvc", "repro", "--single-item", "embed", "train")
     assert "Embedded" not in output and "3 to train" in output

@@ -161,7 +161,7 @@ def test_the_train_stage_spreads_over_the_free_gpus_and_takes_one_that_is_releas
     prepared, undisturbed, steering, tmp_path, monkeypatch
 ):
     workspace = copy_of(prepared, tmp_path)
-    workspace.params.write_text(workspace.params.read_text().replace("- ERM", "- Gated"))
+    workspace.params.write_text(workspace.params.read_text().replace("[ERM", "[Gated", 1))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "94,95")
     taken = Devices(TrainSettings()).lease(first=True)
 
