@@ -53,7 +53,7 @@ TASKS = dict(
         ("tcga_lung", Task("tcga_lung/manifest.csv", {"positive": "LUSC"})),
         ("colon4", Task("colon4/manifest.csv", {"positive": "carcinoma"}, 15)),
         ("tumor4", Task("tumor4/manifest.csv", {"size": 96})),
-        ("amibr", Task("amibr/manifest.csv", {"positive": "atypical"}, 20)),
+        ("amibr", Task("amibr/manifest.csv", {"positive": "atypical"})),
     ]
 )
 

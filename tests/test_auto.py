@@ -114,7 +114,8 @@ def test_one_command_leads_from_a_table_to_a_model_that_dvc_reproduces(
 
     model, report = load_model(root / "model.safetensors"), Study(root).report()
     (verdict,) = report.to_dict()["verdicts"]
-    assert verdict["command"] == "histodg fit Blend"
+    applicable = "ERM+Balanced,Probe,Probe+Spread+SiteIntercepts"
+    assert verdict["command"] == f"histodg fit Blend -S 'algorithms=[{applicable}]'"
     assert model.card.held_out.forecast.model_dump(mode="json") == verdict["forecast"]
     assert f"AUROC is {100 * model.card.held_out.overall:.1f}" in lines["Score"]
     summary = json.loads((root / "metrics" / "summary.json").read_text())

@@ -144,7 +144,7 @@ SETTINGS = {
     "shards.reference": (None, "variant features Macenko", f"normalize {TRAINS}"),
     "shards.variants": (["macenko", "reinhard"], "", "check"),
     "defaults": ({"train": {"zero_head": True}}, RUNS, "embed train report"),
-    "models": ({"model": "ERM"}, "", "check fit"),
+    "models": ({"model": "ERM"}, "", "fit"),
     "preset_wins": (True, "", ""),
     "stream.cache_gb": (1, "", ""),
     "stream.folder": ("elsewhere", "", ""),
