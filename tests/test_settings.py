@@ -5,6 +5,7 @@ from itertools import product
 import pytest
 from small import REPOSITORY, settings_with
 
+from histodg._util.yaml_text import edit_params, parse_yaml
 from histodg.algorithms import ALGORITHMS
 from histodg.config import Settings, load_settings
 from histodg.dataset import Recipe
@@ -133,3 +134,22 @@ def test_only_what_decides_a_result_is_in_its_key(packed):
     assert keys() == keys(train={"processes": 2}, hparams={"penalty_weight": 3})
     for changes in [{"train": {"steps": 7}}, {"split": {"by": "patch"}}, {"hparams": {"lr": 0.1}}]:
         assert keys().isdisjoint(keys(**changes))
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        "algorithms:  # which\n\n# Next.\n",
+        "algorithms: [ERM]  # which\n\n# Next.\n",
+        "algorithms:  # which\n- ERM  # first\n\n# Next.\n",
+        "algorithms:  # which\n\n# Next.\n- ERM\n",
+        "algorithms:\n  # Before.\n  - ERM\n",
+        "algorithms: ERM  # which\n",
+        "",
+    ],
+)
+@pytest.mark.parametrize("methods", [[], ["Probe"], ["Probe+Spread+SiteIntercepts"] * 9])
+def test_a_list_is_changed_however_it_was_written(written, methods):
+    rest = "domains:\n  test:  # these\n  # More.\n  folds: 3\n"
+    edited = edit_params(written + rest, {"algorithms": methods, "domains.test": methods})
+    assert parse_yaml(edited) == {"algorithms": methods, "domains": {"test": methods, "folds": 3}}

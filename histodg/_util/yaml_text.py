@@ -128,11 +128,15 @@ def edit_params(params: str, changes: Mapping[str, object]) -> str:
         document = yaml.load(params)
     except _INVALID as error:
         raise UserError(f"params.yaml is not valid YAML: {error}") from None
-    apply_changes(document, changes)
-    for name in changes:
+    for name, value in changes.items():
         *sections, last = name.split(".")
+        earlier = dotted(document).get(name)
+        apply_changes(document, {name: value})
         place = reduce(getitem, sections, document)
-        if isinstance(place[last], list):
+        is_block = isinstance(earlier, CommentedSeq) and not earlier.fa.flow_style()
+        if is_block and not (isinstance(place[last], list) and place[last]):
+            place.ca.items.pop(last, None)  # Comments above the items would now break the line.
+        elif isinstance(place[last], list) and not is_block:
             # On lines of their own, its items would come after the next setting's comment.
             place[last] = CommentedSeq(place[last])
             place[last].fa.set_flow_style()
