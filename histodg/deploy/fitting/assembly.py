@@ -65,12 +65,12 @@ def assemble(
         held_out=held_out,
         recalibration=recalibration,
     )
-    frozen: dict[int, Backbone | None] = {}
+    frozen: dict[int, Backbone] = {}
     weights: dict[str, Tensor] = {}
     for number, (own, backbone) in enumerate(zip(trained, backbones, strict=True)):
         prefix = member_prefix(number)
         weights |= {prefix + n: t for n, t in _weights(own, backbone, workspace).items()}
-        if (shared := card.frozen_numbers[number]) is not None:
+        if backbone is not None and (shared := card.frozen_numbers[number]) is not None:
             if frozen.setdefault(shared, backbone) is not backbone:
                 raise UserError("Two backbones of this blend have one name. Rename one's file.")
             weights |= backbone.state_dict(prefix=frozen_prefix(shared))
