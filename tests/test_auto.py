@@ -130,7 +130,7 @@ def test_one_command_leads_from_a_table_to_a_model_that_dvc_reproduces(
     with pytest.raises(UserError, match="is the model of my_cohort"):
         Study.auto(cohort, out=root, name="other")
     with pytest.raises(UserError, match="would replace any other model"):
-        model.calibrate(cohort, out=root / "model.safetensors", force=True)
+        model.calibrate(cohort).model.save(root / "model.safetensors", force=True)
 
     # A temperature alone changes no answer.
     local = Calibration(temperature=3, threshold=None, sensitivity=None, patients=9, domains=[])
