@@ -81,7 +81,7 @@ def test_a_candidate_is_skipped_for_want_of_time_or_of_its_weights(packed, monke
     settings, network = settings_with(), Candidate(("ERM+Balanced",))
     assert why_skipped(network, settings, packed, Budget(packed, 60, time.monotonic())) is None
     late = Budget(packed, 1, time.monotonic())
-    assert why_skipped(network, settings, packed, late) == "needs about 1 more minute"
+    assert why_skipped(network, settings, packed, late) == "needs at least 1 more minute"
 
     def unreachable(*arguments):
         raise OSError("no connection")

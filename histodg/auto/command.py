@@ -236,7 +236,7 @@ def why_skipped(
     if budget and (lacking := budget.lacks(candidate, settings)):
         if math.isinf(lacking):
             return "takes an unknown time, as the features were not embedded here"
-        return f"needs about {counted(math.ceil(lacking / 60), 'more minute')}"
+        return f"needs at least {counted(math.ceil(lacking / 60), 'more minute')}"
     if resolved.method.backbone:
         try:
             resolved.backbone.build()
