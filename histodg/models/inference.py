@@ -9,7 +9,7 @@ from torch import Tensor, nn
 LEAST_WEIGHTS = 5_000_000
 """A smaller network gains nothing from 16 bits or from a copy, as its time goes elsewhere."""
 PIXELS_IN_CACHE = 64 * 112**2
-"""With about so many pixels in a pass, a layer's output is still in the cache for the next."""
+"""A pass takes about this many pixels, so that each layer finds its input in the CPU's cache."""
 CHECKED_IMAGES, LEAST_COSINE = 4, 0.99
 
 
