@@ -20,6 +20,7 @@ import pandas as pd
 from sklearn.metrics import log_loss
 
 from histodg import Study
+from histodg.analysis.recalibration import with_common_shares
 from histodg.analysis.results import Results
 from histodg.targets import Classes
 
@@ -76,9 +77,9 @@ def figures(results: Results, dataset: str, row: str) -> dict[str, float]:
     metric, target = results.main_metric, results.specs[dataset].data.target
     trials = []
     for picks in results.picks_by_trial(dataset, row, metric).values():
-        rows, target = results.tallies.pooled_rows(picks), picks[0].target
+        rows = results.tallies.pooled_rows(picks)
         assert rows is not None
-        truth, predictions = target.truth(rows), target.predictions(rows)
+        truth, (predictions, target) = target.truth(rows), with_common_shares(rows, target)
         sites = [
             (score, len(own))
             for own in rows.groupby("domain").indices.values()
@@ -92,10 +93,16 @@ def figures(results: Results, dataset: str, row: str) -> dict[str, float]:
             "Pearson": further.get("pearson"),
         }
         if isinstance(target, Classes):
-            shares = np.bincount(truth) / len(truth)
             found["balanced accuracy"] = target.measure("balanced_accuracy", truth, predictions)
             found["slope"] = further["calibration_slope"]
-            found["log loss"] = log_loss(truth, predictions) / -(shares @ np.log(shares))
+            # Neither the model nor the constant may know the shares of the fold that is scored.
+            constant = np.empty(predictions.shape)
+            for domains in results.folds(dataset).values():
+                inside = rows["domain"].isin(domains).to_numpy()
+                counts = np.bincount(truth[~inside], minlength=len(target.names)) + 0.5
+                constant[inside] = counts / counts.sum()
+            stated = log_loss(truth, target.predictions(rows))
+            found["log loss"] = stated / log_loss(truth, constant)
         trials.append(found)
     return dict(pd.DataFrame(trials, dtype=float).mean())
 

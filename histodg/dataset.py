@@ -104,10 +104,10 @@ class DatasetInfo(BaseModel):
         return self.classes or self.target.stratum_names
 
     @property
-    def shards_hold_labels(self) -> bool:
-        """Whether labels are in the shards too, as released run keys need them to be.
+    def classes_in_turn(self) -> bool:
+        """Whether the target is classes, and the sites are held out in turn.
 
-        Otherwise only the index has them, and every target on the same samples shares the shards.
+        The keys of such a dataset's runs hash its samples together with their labels.
         """
         return self.target_kind == "classes" and self.design == "in turn"
 

@@ -4,6 +4,7 @@ import json
 import time
 
 import numpy as np
+import pandas as pd
 import pytest
 from cohorts import write_cohort
 from generated_slides import add_slides, generate_slides
@@ -14,6 +15,7 @@ from benchmarks import auto_bias
 from histodg import Study, UserError, load_model
 from histodg.analysis.blend import hold_up
 from histodg.analysis.recalibration import Recalibration
+from histodg.analysis.tallies import tally_of
 from histodg.auto.budget import Budget
 from histodg.auto.command import why_skipped
 from histodg.auto.portfolio import Candidate, portfolio
@@ -21,10 +23,12 @@ from histodg.config import load_settings, parse_settings
 from histodg.dataset import DatasetInfo
 from histodg.deploy import fit
 from histodg.deploy.card import Calibration
+from histodg.render.for_a_paper import score_out_of_fold
 from histodg.shards.index import Location, read_index
 from histodg.shards.pack import pack_dataset
 from histodg.shards.reader import open_reader
 from histodg.sources.reading import open_source
+from histodg.targets import Classes
 
 QUICK = {"train.steps": 10, "train.eval_every": 5, "sweep.trials": 2, "domains.folds": 3}
 
@@ -35,12 +39,13 @@ def test_only_a_method_that_is_clearly_behind_is_left_out():
     assert hold_up(merits[:, :1], np.ones(1)).all()
 
 
-def test_recalibration_undoes_overconfidence_and_answers_for_balanced_accuracy():
+@pytest.mark.parametrize("unbalanced", [0, 1])
+def test_recalibration_undoes_overconfidence_and_answers_for_balanced_accuracy(unbalanced):
     random = np.random.default_rng(0)
     labels = (random.random(20_000) < 0.2).astype(int)
     evidence = random.normal(labels - 0.5)  # These are the true log odds, were the classes even.
-    too_sure = softmax(np.c_[0 * evidence, 3 * evidence + 1], 1)
-    found = Recalibration.fit(too_sure, labels, np.arange(len(labels)) % 500, np.array([0.8, 0.2]))
+    too_sure = softmax(np.c_[0 * evidence, 3 * evidence + 1 + unbalanced * np.log(0.25)], 1)
+    found = Recalibration.fit(too_sure, labels, np.arange(len(labels)) % 500, unbalanced)
     adjusted = found.apply(too_sure)[:, 1]
     assert found.slope == pytest.approx(1 / 3, abs=0.02)
     assert adjusted.mean() == pytest.approx(0.2, abs=0.01)
@@ -52,8 +57,29 @@ def test_a_rare_class_that_no_model_knows_does_not_flatten_the_others():
     labels = np.r_[np.arange(400) % 2, [2] * 8]
     evidence = random.normal(np.minimum(labels, 1) - 0.5)
     probabilities = softmax(np.c_[-evidence / 2, evidence / 2, 0 * evidence - 7], 1)
-    shares = np.bincount(labels) / len(labels)
-    assert Recalibration.fit(probabilities, labels, np.arange(408) % 20, shares).slope > 0.2
+    assert Recalibration.fit(probabilities, labels, np.arange(408) % 20).slope > 0.2
+
+
+def test_a_method_that_knows_how_rare_a_class_is_does_not_count_that_twice():
+    random = np.random.default_rng(0)
+    labels = (random.random(600) < 0.1).astype(int)
+    true = softmax(np.c_[0 * labels, random.normal(labels - 0.5) + np.log(1 / 9)], 1)
+    found = Recalibration.fit(true, labels, np.arange(600) % 3, unbalanced=1)
+    assert found.apply(true)[:, 1].mean() == pytest.approx(labels.mean(), abs=0.01)
+
+
+def test_folds_are_ranked_together_as_one_model_would_rank_them():
+    """Each fold starts from the other's shares, which alone would rank them in reverse."""
+    rows = pd.DataFrame({"domain": np.repeat(["a", "b"], 10), "key": range(20), "group": ""})
+    rows["label"] = [1] * 2 + [0] * 8 + [1] * 8 + [0] * 2
+    rows["share1"] = np.repeat([0.75, 0.25], 10)
+    odds = rows["share1"] / (1 - rows["share1"]) * np.where(rows["label"], 2, 0.5)
+    rows = rows.assign(share0=1 - rows["share1"], p0=1 / (1 + odds), p1=odds / (1 + odds))
+    target = Classes(["no", "yes"], 1)
+    assert tally_of(rows, target).score("auroc") == 1 == tally_of(rows, target).score("accuracy")
+    scores = score_out_of_fold(rows, target, np.arange(20))
+    assert scores["auroc"].value == scores["ppv"].value == 1
+    assert scores["brier"].value == pytest.approx(((rows["p1"] - rows["label"]) ** 2).mean())
 
 
 @pytest.mark.slow
@@ -144,7 +170,12 @@ def test_one_command_leads_from_a_table_to_a_model_that_dvc_reproduces(
     results = report.results
     blender, folds = results.blenders["my_cohort"], list(results.folds("my_cohort").values())
     pick = results.picks("my_cohort", "Blend", folds[0][0], "auroc")[0]
-    assert pick.recalibration == blender.mixture([*folds[1], *folds[2]]).recalibration
+    others = [*folds[1], *folds[2]]
+    assert pick.recalibration == blender.mixture(blender.candidates, others).recalibration
+    share = (cohort["label"][cohort["site"].isin(others)] == "tumor").mean()
+    assert pick.recalibration.shares[1] == pytest.approx(share, abs=0.003)
+    page = root / "report" / "report.html"
+    assert shell("git", "check-ignore", str(page), cwd=root).strip() == str(page)
     assert pick.recalibration != blender.final.recalibration == model.card.recalibration
 
     # A lost model comes back, and nothing is trained for it.
@@ -162,6 +193,8 @@ def test_an_earlier_model_and_a_folder_that_is_no_workspace_are_left_alone(works
         Study.auto("cohort.csv", out=tmp_path)
     with pytest.raises(UserError, match="no workspace to continue"):
         Study.auto(None, out=tmp_path / "new")
+    with pytest.raises(UserError, match="ensemble must be methods"):
+        Study.auto("cohort.csv", out=tmp_path / "new", settings={"report.ensemble": "trials"})
     with pytest.raises(UserError, match="above 0"):
         Study.auto("cohort.csv", out=tmp_path / "new", minutes=0)
 
@@ -176,6 +209,27 @@ def test_labels_dealt_at_random_give_no_usable_model(tmp_path):
     card = fit("Blend", settings.changed({"sweep.trials": 1}), workspace).card
     assert card.held_out.overall == pytest.approx(0.5, abs=0.13)
     assert "no usable model" in card.notice
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("training", [[], ["large"]])
+def test_with_test_sites_a_blend_is_tuned_on_folds_of_the_others(tmp_path, training):
+    study, cohort = Study.create(tmp_path / "study"), write_cohort(tmp_path / "features")
+    roles = {"domains.test": ["second"], "domains.train": training, "sweep.trials": 1}
+    cards, workspace = [], study.workspace
+    flipped = cohort["label"].map({"tumor": "normal", "normal": "tumor"})
+    for labels in (cohort["label"], flipped.where(cohort["site"] == "second", cohort["label"])):
+        study.add("mine", cohort.assign(label=labels))
+        source = open_source(workspace, "mine")
+        settings = load_settings(workspace.params).changed({**QUICK, **roles})
+        pack_dataset(
+            source.info, source.patches_of, Location.of(workspace, "mine"), settings.shards
+        )
+        cards.append(fit("Blend", settings.changed({"algorithms": ["Probe"]}), workspace).card)
+    assert cards[0].recalibration is not None
+    assert cards[0].recalibration == cards[1].recalibration
+    assert [list(card.held_out.scores) for card in cards] == [["second"]] * 2
+    assert cards[0].held_out.overall == pytest.approx(1 - cards[1].held_out.overall)
 
 
 @pytest.fixture

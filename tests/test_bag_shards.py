@@ -73,10 +73,19 @@ def test_shards_end_by_bytes_and_by_count(tmp_path, monkeypatch):
     assert [s.patches for s in written.shards] == [3, 2, 1]
 
 
+def test_labels_change_no_shard_and_the_fingerprint_is_the_released_one(tmp_path, monkeypatch):
+    monkeypatch.setattr(bags, "SHARD_BYTES", 500_000)
+    location = Location(tmp_path / "s", tmp_path / "i")
+    written = write_bags(location, INFO, samples(), most=2)
+    other = write_bags(location, INFO, (s._replace(label=1 - s.label) for s in samples()), most=2)
+    assert written.shards == other.shards
+    assert other.fingerprint != written.fingerprint == "ad36f57aaa81bbf9"
+
+
 def test_stock_webdataset_reads_them(index):
     shard = str(index.location.shards / "a" / "000000.tar")
     read = list(WebDataset(shard, shardshuffle=False).decode())
-    assert [sample["cls"] for sample in read] == [0, 1, 0]
+    assert [sample["json"]["group"] for sample in read] == ["p0", "p1", "p2"]
     assert np.array_equal(read[1]["features.npy"], list(samples())[1].bag.features)
 
 

@@ -150,11 +150,15 @@ def test_a_tiny_site_weighs_little_and_tiny_test_sites_are_only_scored(study, co
     assert study.report(datasets="external", part="in").results.summary.value == "average"
 
 
-def test_a_second_target_on_the_same_slides_has_the_same_shards(study, cohort):
+@pytest.mark.parametrize("in_turn", [False, True])
+def test_a_second_target_on_the_same_slides_has_the_same_shards(study, cohort, in_turn):
     descriptions = []
+    if in_turn:
+        cohort = cohort[cohort["site"].isin(["large", "second"])]
     for name, options in TARGETS.items():
-        packed(study, name, cohort, **options)
+        packed(study, name := f"{name}_{in_turn}", cohort, **options)
         descriptions.append(read_index(Location.of(study.workspace, name)).description)
+    assert descriptions[0].info.classes_in_turn == in_turn
     assert len({description.samples_fingerprint for description in descriptions}) == 1
     assert len({description.fingerprint for description in descriptions}) == len(TARGETS)
 

@@ -125,6 +125,8 @@ def test_folds_share_randstainna_s_views_and_none_has_the_held_out_style(packed)
         used += views
         Runner(settings, packed, World()).embed(spec)
     assert (len(used), len(set(used))) == (12, 9)
+    # Runs whose views had all training sites' style at once have another version, and so key.
+    assert spec.code.method != resolved.version
 
 
 @pytest.mark.slow

@@ -96,7 +96,7 @@ def test_a_bag_holds_the_features_of_the_tissue_tiles(workspace, slides, method,
         assert bag.features == pytest.approx(expected.detach().numpy(), rel=1e-3, abs=1e-5)
     (sample,) = webdataset.WebDataset(bags.index.description.shards[0].path, shardshuffle=False)
     assert {"features.npy", "coords.npy"} <= set(sample)
-    assert ("cls" in sample) == bags.index.description.info.shards_hold_labels
+    assert "cls" not in sample  # Every target reads this shard.
     part = resolved.feature_parts(plan(workspace, method)[1][0])[0]
     assert EmbeddingStats.of(workspace, part).precision == "float32"
 
@@ -193,7 +193,7 @@ def test_other_labels_embed_nothing_and_another_tiling_everything(workspace, sli
     manifest.write_text(manifest.read_text().replace("normal", "zero"))
     add_slides(workspace, slides)
     after = embed(workspace)
-    assert len(opened) == 4
+    assert len(opened) == len(list(store_of(workspace).glob("shards/*/*.tar"))) == 4
     assert (after.index.patches["label"] == 1 - before.index.patches["label"]).all()
     for name, bag in by_slide(after).items():
         assert np.array_equal(bag.features, by_slide(before)[name].features)

@@ -8,8 +8,9 @@ import numpy as np
 from scipy.special import softmax
 
 from benchmarks.claims.inputs import Runs
+from histodg.runs.fold import Roles
 from histodg.runs.predictions import score
-from histodg.runs.record import Checkpoint, Roles
+from histodg.runs.record import Checkpoint
 from histodg.targets import Floats
 
 PATIENTS, PATCHES, TRIALS, LEAD = 30, 20, 3, 3.0

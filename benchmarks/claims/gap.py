@@ -9,8 +9,9 @@ import numpy as np
 from scipy.special import expit
 
 from benchmarks.claims.inputs import Runs
+from histodg.runs.fold import Roles
 from histodg.runs.predictions import score, score_without_each_fold
-from histodg.runs.record import Checkpoint, Roles, best_checkpoint
+from histodg.runs.record import Checkpoint, best_checkpoint
 from histodg.targets import Classes, Floats
 
 PATIENTS, VALIDATED, TRIALS, CHECKPOINTS = 100, 20, 3, 10

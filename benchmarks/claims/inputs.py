@@ -12,6 +12,7 @@ from histodg.analysis.verdict import Verdict, judge
 from histodg.config import ReportSettings
 from histodg.runs import record
 from histodg.runs.collection import Gathered
+from histodg.runs.fold import Roles
 from histodg.runs.predictions import score
 from histodg.targets import Floats
 from histodg.targets.classes import CLASS_MEASURES, Labels
@@ -33,7 +34,7 @@ class Runs:
     """Collects ERM's simulated runs as records and predictions, and gives the verdict on them."""
 
     def __init__(
-        self, domains: Sequence[str], classes: int = 2, roles: record.Roles | None = None
+        self, domains: Sequence[str], classes: int = 2, roles: Roles | None = None
     ) -> None:
         self.positive, self._roles = 1 if classes == 2 else None, roles
         self._records: list[record.RunRecord] = []

@@ -7,7 +7,7 @@ from histodg.algorithms import ALGORITHMS
 from histodg.defaults import PAPER_STEPS
 from histodg.hyperparameters import SHARED, Space
 from histodg.models import ENCODERS, LORA_SPACE
-from histodg.planning.frozen_space import BAG_SPACE, RATE_FACTOR
+from histodg.planning.frozen_space import BAG_SPACE, RATE_FACTOR, WITHOUT_CLASSES
 from histodg.planning.parts import LORA, PARTS
 from histodg.planning.robust import ROBUST, ROBUST_PARTS, ROBUST_SETTINGS, ROBUST_SPACE
 from histodg.stain import STAINS, Normalizer
@@ -28,7 +28,8 @@ def blocks() -> Iterator[str]:
     yield (
         f"With a frozen backbone, learning rates are {RATE_FACTOR} times as high, and warm-ups "
         f"keep their share of a run of {PAPER_STEPS:,} steps. "
-        f"Bags have {_listed(BAG_SPACE, ' and ')}."
+        f"Bags have {_listed(BAG_SPACE, ' and ')}, and with a number or survival as the target "
+        f"{_listed(WITHOUT_CLASSES, '')}."
     )
     yield "## Update rules"
     rules = sorted(ALGORITHMS.items().items(), key=lambda r: (r[0] != "ERM", r[1].family, r[0]))

@@ -8,7 +8,7 @@ benchmarks/auto_bias.py measures the bias that is left.
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from statistics import NormalDist
+from statistics import NormalDist, fmean
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -30,6 +30,15 @@ LEAST_LAG = 0.02
 SHARED_TRAINING = 1.4
 """The folds' models share most of their training patients, so their luck is alike. A lag varies
 about this much more than its spread between sites shows."""
+
+
+def is_blend(method: str) -> bool:
+    """Tells whether a user means the blend by this name. A plug-in's rule that has it keeps it."""
+    if method.strip().lower() != BLEND.lower():
+        return False
+    from histodg.algorithms import ALGORITHMS  # slow: it brings torch
+
+    return BLEND not in ALGORITHMS
 
 
 def hold_up(merits: Floats, weights: Floats) -> NDArray[np.bool_]:
@@ -61,8 +70,9 @@ class Mixture:
 class Blender:
     """Makes the blends of one dataset's methods."""
 
-    def __init__(self, results: "Results", dataset: str) -> None:
-        self._results, self._dataset = results, dataset
+    def __init__(self, results: "Results", dataset: str, tuner: "Blender | None" = None) -> None:
+        """Where test domains are scored, the `tuner` has the runs that hold out training sites."""
+        self._results, self._dataset, self._tuner = results, dataset, tuner
         self._folds = list(results.folds(dataset).values())
         self._mixtures: dict[int, Mixture] = {}
         self._rows: dict[tuple[tuple[str, ...], str], pd.DataFrame | None] = {}
@@ -80,27 +90,29 @@ class Blender:
             if row not in results.uses_test_batches
             and (scores := results.scores(dataset, row, None, results.main_metric)).complete
             and scores.by_trial
+            and (self._tuner is None or row in self._tuner.candidates)
         }
         shared = min(variants.values(), key=lambda variant: variant != ORIGINAL, default=None)
         return [row for row, variant in variants.items() if variant == shared]
 
-    def mixture(self, domains: Sequence[str]) -> Mixture:
+    def mixture(self, candidates: Sequence[str], domains: Sequence[str]) -> Mixture:
         """Makes the blend that the held-out predictions on these domains call for."""
         results, dataset, metric = self._results, self._dataset, self._results.main_metric
         weights = {d: w for d, w in results.weights(dataset, metric).items() if d in domains}
         merit = results.scale(dataset).merit
         merits = [
             [merit(results.scores(dataset, method, d, metric).mean or 0) for d in weights]
-            for method in self.candidates
+            for method in candidates
         ]
         kept = hold_up(np.array(merits), np.array(list(weights.values())))
-        methods = tuple(m for m, keep in zip(self.candidates, kept, strict=True) if keep)
+        methods = tuple(m for m, keep in zip(candidates, kept, strict=True) if keep)
         return Mixture(methods, self._recalibration(methods, domains))
 
     @cached_property
     def final(self) -> Mixture:
         """The blend for a saved model. Domains that only test have no say in it."""
-        return self.mixture(self._results.domains[self._dataset] if self._folds[1:] else [])
+        judge = self._tuner or self
+        return judge.mixture(self.candidates, judge._results.domains[self._dataset])
 
     def picks(self, domain: str) -> dict[int, Pick]:
         """Gives each trial the one blend that scores this domain."""
@@ -109,7 +121,8 @@ class Blender:
         (fold,) = (number for number, own in enumerate(self._folds) if domain in own)
         if fold not in self._mixtures:
             others = [d for number, own in enumerate(self._folds) if number != fold for d in own]
-            self._mixtures[fold] = self.mixture(others)
+            own = self.final if self._tuner else self.mixture(self.candidates, others)
+            self._mixtures[fold] = own
         mixture = self._mixtures[fold]
         blended = self._blended(mixture.methods, domain)
         return {t: replace(p, recalibration=mixture.recalibration) for t, p in blended.items()}
@@ -129,11 +142,12 @@ class Blender:
         found = [self._held_out(methods, domain) for domain in domains]
         if len(tables := [rows for rows in found if rows is not None]) < len(found):
             return None
+        protocols = [self._results.runs(self._dataset, m)[0].spec.protocol for m in methods]
         return Recalibration.fit(
             np.concatenate([target.predictions(rows) for rows in tables]),
             np.concatenate([target.truth(rows) for rows in tables]),
             np.repeat(np.arange(len(tables)), [len(rows) for rows in tables]),
-            self._class_shares,
+            fmean(not (own.balance_classes or own.is_solved) for own in protocols),
         )
 
     def _held_out(self, methods: tuple[str, ...], domain: str) -> "pd.DataFrame | None":
@@ -142,16 +156,3 @@ class Blender:
             rows = self._results.tallies.rows(replace(pick, part="all")) if pick else None
             self._rows[methods, domain] = rows
         return self._rows[methods, domain]
-
-    @cached_property
-    def _class_shares(self) -> Floats:
-        """Each class's share of the whole cohort, which moves no answer."""
-        results, dataset = self._results, self._dataset
-        counts = [
-            np.sum(confusion, 1)
-            for domain in results.domains[dataset]
-            for pick in [*self._blended(self.candidates[:1], domain).values()][:1]
-            if (confusion := results.confusion(replace(pick, members=(), part="all")))
-        ]
-        total = np.sum(counts, 0) + 0.5
-        return np.asarray(total / total.sum())

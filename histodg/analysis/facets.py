@@ -17,7 +17,7 @@ from histodg.hyperparameters import Value
 from histodg.migrations.runs import guess_components
 from histodg.runs.record import BACKBONE, Components, RunRecord, RunSpec
 
-MAY_DIFFER = ("dataset", "method", "data.variant", "held_out", "draw", "trial")
+MAY_DIFFER = ("dataset", "method", "data.variant", "held_out", "tunes_blend", "draw", "trial")
 """These say which cell of the table a run belongs to."""
 CHANGE_NO_SCORE = ("score_every_checkpoint", "planned_key", "final_step")
 RECIPE_MAY_CHANGE = (
@@ -126,7 +126,12 @@ def _version_scope(run: RunRecord) -> Hashable:
     protocol = run.spec.protocol
     options = protocol.input_size, protocol.standardize, protocol.pooling
     # A frozen recipe lacks its LoRA.
-    return run.spec.method, run.backbone, options, _recipe(run) and protocol.frozen
+    return run.spec.method, run.backbone, options, _recipe(run) and protocol.frozen, _tunes(run)
+
+
+def _tunes(run: RunRecord) -> bool:
+    """The runs that tune a blend have folds of their own."""
+    return run.spec.tunes_blend
 
 
 def _roles(run: RunRecord) -> str:
@@ -142,12 +147,15 @@ def _folds(run: RunRecord) -> str:
 
 
 _SPECIAL_FIELDS = {
-    "dealing": ("folds", Facet("folds", _folds, is_digest=True)),
+    "dealing": ("folds", Facet("folds", _folds, _tunes, is_digest=True)),
     "protocol.backbone": (
         "backbone",
         Facet("protocols (backbone)", attrgetter("backbone"), _backbone_scope),
     ),
-    "roles": ("domains", Facet("roles of domains (train:validate:test)", _roles, is_digest=True)),
+    "roles": (
+        "domains",
+        Facet("roles of domains (train:validate:test)", _roles, _tunes, is_digest=True),
+    ),
     "data.fingerprint": (
         "data",
         Facet("data", attrgetter("spec.data.fingerprint"), is_digest=True),

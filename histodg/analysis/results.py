@@ -75,8 +75,10 @@ class Results(Roster):
         imported: bool = False,
         compared: Sequence[str] = (),
         cache: Path | None = None,
+        of_tuning: bool = False,
     ) -> None:
-        super().__init__(gathered, compared, settings.selection == "leave-one-domain-out")
+        cross_validates = settings.selection == "leave-one-domain-out"
+        super().__init__(gathered, compared, cross_validates, of_tuning)
         if not self.records:
             raise UserError("No run has finished yet. Run `dvc repro` or `histodg sweep` first.")
         self.settings, self.imported = settings, imported
@@ -167,9 +169,29 @@ class Results(Roster):
         return row == BLEND and bool(self.blenders)
 
     def _add_blend(self, dataset: str) -> None:
-        if dataset in self.specs and (blender := Blender(self, dataset)).candidates:
+        if dataset not in self.specs:
+            return
+        tuner = None
+        if self.specs[dataset].fold.roles.test and not (tuner := self._tuner(dataset)):
+            return
+        if (blender := Blender(self, dataset, tuner)).candidates:
             self.blenders[dataset], self._rows[dataset][BLEND] = blender, BLEND
             self.ensembles[BLEND] = BLEND
+
+    def _tuner(self, dataset: str) -> Blender | None:
+        """Makes the blends of a study with test domains, from runs that hold out training sites."""
+        runs = (run.spec for run in self.gathered.records)
+        if any(spec.tunes_blend and spec.dataset == dataset for spec in runs):
+            plain = self.settings.model_copy(update={"ensemble": None})
+            tuning = Results(self.gathered, plain, of_tuning=True)
+            tuning.tallies = self.tallies
+            return Blender(tuning, dataset)
+        if self.gathered.missing:
+            return None
+        raise UserError(
+            "The test domains must have no say in a blend, so it needs runs that hold out training "
+            "sites. There are none. Sweep again with -S report.ensemble=methods."
+        )
 
     def single(self, dataset: str, row: str) -> str:
         """A blend's runs are represented by those of its first candidate."""

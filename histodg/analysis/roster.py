@@ -26,12 +26,16 @@ class Roster:
     A "method" here is a row. Where settings are compared, its name holds them too.
     """
 
-    def __init__(self, gathered: Gathered, compared: Sequence[str], cross_validates: bool) -> None:
+    def __init__(
+        self, gathered: Gathered, compared: Sequence[str], cross_validates: bool, of_tuning: bool
+    ) -> None:
+        """With `of_tuning` it has the runs that tune a blend, and otherwise all the others."""
         self.gathered, self.compared, self._cross_validates = gathered, compared, cross_validates
-        self._lone_domain = trained_on_one_domain(gathered.records)
+        own = [run for run in gathered.records if run.spec.tunes_blend == of_tuning]
+        self._lone_domain = trained_on_one_domain(own)
         self.records = [
             run
-            for run in gathered.records
+            for run in own
             if run.spec.held_out
             and (cross_validates or not run.spec.serves_selection_only)
             and (run.spec.dataset, run.spec.method) not in self._lone_domain

@@ -1,12 +1,12 @@
 """The three ways to pick one draw and checkpoint for a held-out domain and trial."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from histodg.analysis.recalibration import Recalibration
 from histodg.config import Metric, Selection
 from histodg.runs.record import Checkpoint, Part, RunRecord, Scores
-from histodg.targets import MEASURES, Classes, Target, mean_defined
+from histodg.targets import MEASURES, mean_defined
 
 
 @dataclass(frozen=True)
@@ -37,13 +37,6 @@ class Pick:
     """An ensemble's members. The fields above then only say which samples it is scored on."""
     recalibration: Recalibration | None = None
     """This adjusts the mean probabilities of a blend's members."""
-
-    @property
-    def target(self) -> Target:
-        """The target, with the rule by which this pick gives its answers."""
-        if self.recalibration and isinstance(target := self.record.target, Classes):
-            return replace(target, shares=self.recalibration.shares)
-        return self.record.target
 
     @property
     def scores(self) -> Scores:

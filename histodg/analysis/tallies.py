@@ -15,6 +15,7 @@ from histodg.analysis.jackknife import (
     known_mean,
     ratio,
 )
+from histodg.analysis.recalibration import with_common_shares
 from histodg.config import Metric
 from histodg.targets import Classes, Floats, Target
 from histodg.targets.classes import CLASS_MEASURES
@@ -179,8 +180,9 @@ def tally_of(table: "pd.DataFrame", target: Target, *, by_group: bool = False) -
         "groups": groups,
         "class_sizes": sizes,
     }
-    predictions = target.predictions(table)
+    predictions, target = with_common_shares(table, target)
     if isinstance(target, Classes):
+        shared["calibration"] = _calibration(truth, target.predictions(table))
         return _class_tally(truth, predictions, codes, target, shared)
     measures = tuple(measure.name for measure in target.measures)
     own, constant = (
@@ -231,9 +233,6 @@ def _class_tally(
         ranked if one.name == "auroc" else counted_without_each(one, counts, positive)
         for one in each
     ]
-    right = probabilities.argmax(1) == labels
-    confidence = probabilities.max(1).astype(np.float64)
-    bins = np.minimum((confidence * CALIBRATION_BINS).astype(int), CALIBRATION_BINS - 1)
     return ClassTally(
         **shared,
         positive=positive,
@@ -241,10 +240,15 @@ def _class_tally(
         confusion=counts.sum(0),
         aurocs=np.array(aurocs),
         roc=np.array([_roc(*one) for one in against_rest]),
-        calibration=np.array(
-            [np.bincount(bins, what, CALIBRATION_BINS) for what in (None, confidence, right)], float
-        ),
     )
+
+
+def _calibration(labels: Counts, probabilities: NDArray[np.floating]) -> Floats:
+    right = probabilities.argmax(1) == labels
+    confidence = probabilities.max(1).astype(np.float64)
+    bins = np.minimum((confidence * CALIBRATION_BINS).astype(int), CALIBRATION_BINS - 1)
+    sums = [np.bincount(bins, what, CALIBRATION_BINS) for what in (None, confidence, right)]
+    return np.array(sums, float)
 
 
 def _roc(truth: NDArray[np.bool_], values: NDArray[np.floating]) -> Floats:

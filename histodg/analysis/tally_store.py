@@ -11,6 +11,7 @@ import numpy as np
 import safetensors.numpy
 
 from histodg._util.files import digest, write_bytes
+from histodg.analysis.recalibration import share_columns
 from histodg.analysis.selection import Pick
 from histodg.analysis.tallies import ClassTally, Tally, ValueTally, tally_of
 from histodg.errors import UserError
@@ -21,7 +22,7 @@ from histodg.targets import Classes
 if TYPE_CHECKING:
     import pandas as pd
 
-VERSION = 7
+VERSION = 8
 """Raise it with any change to what a tally holds or to how it is computed."""
 TABLES_KEPT = 8
 """One run serves several domains and checkpoints in a row, and several ensembles."""
@@ -94,6 +95,7 @@ class TallyStore:
         rows, target = averaged(found[0], found[1:], pick.record.target), pick.record.target
         if pick.recalibration:
             rows[target.prediction_columns] = pick.recalibration.apply(target.predictions(rows))
+            rows[share_columns(target)] = pick.recalibration.shares
         return rows
 
     def _member_rows(self, pick: Pick) -> "pd.DataFrame | None":
@@ -122,7 +124,7 @@ class TallyStore:
         if name not in self._tallies:
             found = self._cached(name, pick)
             if found is None and (rows := read()) is not None and len(rows):
-                found = tally_of(rows, pick.target, by_group=by_group)
+                found = tally_of(rows, pick.record.target, by_group=by_group)
                 if self._cache is not None:
                     with suppress(OSError):  # a read-only or full disk costs only time
                         write_bytes(self._cache / name, zlib.compress(_to_bytes(found), 1))

@@ -11,11 +11,9 @@ from histodg.analysis.evidence import Evidence, read_evidence
 from histodg.analysis.forecast import Forecast, forecast_for
 from histodg.analysis.recipes import own_settings, plain_counterpart
 from histodg.analysis.results import Results
+from histodg.defaults import TINY
 from histodg.targets import MEASURES
 
-FITTED_TO_THE_NEW_SITE = ("ComBat", "T3A")
-"""The parts of a method that no saved model holds."""
-UNTRAINED_BACKBONE = "tiny"
 NEAR_TIE = 0.01
 """A smaller lead is no reason to leave the baseline, unless its interval excludes zero."""
 
@@ -65,20 +63,14 @@ def judge(results: Results, dataset: str, baseline: str, own_baselines: dict[str
     comparison = compare(results, dataset, evidence, baseline)
     several = set(own_baselines.values()) - {baseline}
     scores = comparison.scores
-    above_chance, guessing = _above_chance(comparison), None
-    if results.main_metric == "f1" and results.specs[dataset].data.positive is None and scores:
-        # In macro F1, answering at random scores far above any constant answer.
-        balanced = compare(results.judged_by("balanced_accuracy"), dataset, evidence, baseline)
-        learnt = _above_chance(balanced)
-        above_chance = [method for method in above_chance if method in learnt]
-        guessing = balanced if balanced.scores and balanced.over_chance and not learnt else None
+    above_chance, guessing = beating_chance(results, dataset, evidence, comparison, baseline)
     gains = comparison.differences if baseline in scores else {}
     winners = [method for method, gain in gains.items() if method in scores and gain.sign > 0]
 
     candidates = {
         method: scores[method]
         for method in comparison.shortlist
-        if method in above_chance and makes_a_model(results, dataset, method)
+        if method in above_chance and method not in results.uses_test_batches
     }
     collapsed = [method for method, found in comparison.collapses.items() if found.count]
     choice = choose(candidates, baseline, winners, [*comparison.erratic, *collapsed])
@@ -128,10 +120,19 @@ def choose(
     return best
 
 
-def makes_a_model(results: Results, dataset: str, row: str) -> bool:
-    """Tells whether `histodg fit` takes the row's method. A model answers for each file alone."""
-    parts = results.rows(dataset)[row].split("+")
-    return row not in results.uses_test_batches and set(parts).isdisjoint(FITTED_TO_THE_NEW_SITE)
+def beating_chance(
+    results: Results, dataset: str, evidence: Evidence, comparison: Comparison, baseline: str
+) -> tuple[list[str], Comparison | None]:
+    """Lists the methods that are shown to beat chance, and gives the verdict's `guessing`."""
+    found = _above_chance(comparison)
+    is_macro_f1 = results.main_metric == "f1" and results.specs[dataset].data.positive is None
+    if not (is_macro_f1 and comparison.scores):
+        return found, None
+    # In macro F1, answering at random scores far above any constant answer.
+    balanced = compare(results.judged_by("balanced_accuracy"), dataset, evidence, baseline)
+    learnt = _above_chance(balanced)
+    guessing = balanced if balanced.scores and balanced.over_chance and not learnt else None
+    return [method for method in found if method in learnt], guessing
 
 
 def _untrained(results: Results, dataset: str) -> list[str]:
@@ -140,7 +141,7 @@ def _untrained(results: Results, dataset: str) -> list[str]:
     return [
         row
         for row in results.methods(dataset)
-        if any(run.backbone == UNTRAINED_BACKBONE for run in results.runs(dataset, row))
+        if any(run.backbone == TINY for run in results.runs(dataset, row))
     ]
 
 

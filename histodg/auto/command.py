@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 from histodg._util.files import write_text
 from histodg._util.progress import counted, say
 from histodg._util.yaml_text import edit_params
-from histodg.analysis.blend import BLEND
+from histodg.analysis.blend import BLEND, is_blend
 from histodg.audit.report import inspect_dataset
 from histodg.auto.budget import Budget
 from histodg.auto.outcome import AutoResult, describe
@@ -31,6 +31,7 @@ from histodg.planning.specs import ResolvedMethod, plan_runs
 from histodg.plugins import reload_plugins
 from histodg.reporting.command import make_report
 from histodg.shards.current import current_index
+from histodg.shards.index import Location, read_description
 from histodg.sources.add import add_dataset
 from histodg.sources.options import AddOptions
 from histodg.sources.paper.datasets import DATASETS
@@ -45,6 +46,7 @@ from histodg.workspace.dvc import reproduce
 from histodg.workspace.template import create_workspace, require_upgraded
 
 MODEL, REPORT = "model", "report"
+OWN_SETTINGS = {"report.ensemble": "methods", f"models.{MODEL}": BLEND}
 PLAIN_NAMES = ("manifest", "labels", "table", "data")
 """A table with such a name gives its dataset the name of its folder."""
 
@@ -62,6 +64,12 @@ def run_auto(
     started = time.monotonic()
     if minutes is not None and not 0 < minutes < math.inf:
         raise UserError(f"--minutes must be above 0, not {minutes:g}.")
+    for setting, value in (settings or {}).items():
+        if str(value).lower() != OWN_SETTINGS.get(setting, str(value)).lower():
+            raise UserError(
+                f"`histodg auto` makes a blend, so {setting} must be {OWN_SETTINGS[setting]}. For "
+                "another model, use `histodg sweep` and `histodg fit`."
+            )
     workspace = _workspace(out, has_source=source is not None)
     workspace.local.mkdir(exist_ok=True)
     try:
@@ -111,7 +119,7 @@ def _workspace(out: Path, has_source: bool) -> Workspace:
     reload_plugins(workspace)
     model = out / f"{MODEL}.safetensors"
     taken = [path for path in (model, Path(f"{model}.dvc")) if path.exists()]
-    if taken and load_settings(workspace.params).models.get(MODEL) != BLEND:
+    if taken and not is_blend(load_settings(workspace.params).models.get(MODEL, "")):
         raise UserError(
             f"{taken[0]} is from an earlier fit, and `histodg auto` writes its model there. "
             f"Move it first, as with `dvc move {model.name} earlier.safetensors`."
@@ -191,7 +199,7 @@ def _sweep(workspace: Workspace, info: DatasetInfo, budget: Budget | None) -> di
     candidates = [c for c in portfolio(info, settings) if c.usual or budget]
     # Methods that params.yaml already names are the user's own, or an earlier command's.
     plan = [] if settings.is_unset("algorithms") else _spelt(settings.algorithms)
-    constant: dict[str, object] = {"report.ensemble": "methods", f"models.{MODEL}": BLEND}
+    constant: dict[str, object] = dict(OWN_SETTINGS)
     if settings.is_unset("sweep.draws") and not settings.search:
         constant["sweep.draws"] = 1
     settings, skipped = settings.changed(constant), dict[str, str]()
@@ -239,7 +247,13 @@ def why_skipped(
         return f"needs at least {counted(math.ceil(lacking / 60), 'more minute')}"
     if resolved.method.backbone:
         try:
+            if resolved.backbone.pretrained_on_tcga and _is_from_tcga(settings, workspace):
+                return "was pretrained on TCGA, and so may have seen the held-out slides"
             resolved.backbone.build()
         except UserError as error:
             return "is gated" if "is gated" in str(error) else "cannot be downloaded"
     return None
+
+
+def _is_from_tcga(settings: Settings, workspace: Workspace) -> bool:
+    return read_description(Location.of(workspace, settings.dataset)).info.from_tcga

@@ -56,6 +56,8 @@ def describe(
         tried += f"; not tried: {listing(skipped, 4)}"
     found = f"gave {counted(warnings, 'warning')}" if warnings else "found nothing amiss"
     usable = "The model is shown to do better than guessing."
+    if verdict.comparison.limits.provisional:
+        usable = "The model seems to do better than guessing. The report says what is uncertain."
     if verdict.choice != BLEND:
         usable = "There is no usable model: it is not shown to do better than guessing."
     notice = card.notice.replace(f"{NOT_USABLE} ", "")
@@ -64,7 +66,7 @@ def describe(
         f"Result:    {usable}",
         f"Score:     {_score(results, verdict)}",
         f"Meaning:   {_meaning(results, verdict.dataset)}",
-        f"Tested:    {_design(results, verdict.dataset)}",
+        f"Tested:    {_design(results, verdict)}",
         f"Next site: {_forecast(results, verdict)}",
         f"Model:     {model} averages {listing(blender.final.methods, 4)} ({tried}).",
         f"Data:      The audit {found}. It is in {os.path.relpath(audit)}.",
@@ -133,10 +135,15 @@ def _meaning(results: Results, dataset: str) -> str:
     return f"Its predictions were off by {tally.score('mae'):.3g} on average."
 
 
-def _design(results: Results, dataset: str) -> str:
-    if not results.specs[dataset].tests_new_sites:
-        return "On patients that took no part in training. No new site was tested."
-    return "Each site was scored by models that were trained, chosen and tuned on other sites."
+def _design(results: Results, verdict: Verdict) -> str:
+    if results.specs[verdict.dataset].tests_new_sites:
+        return "Each site was scored by models that were trained, chosen and tuned on other sites."
+    if verdict.comparison.limits.ungrouped:
+        return (
+            "On samples whose patients are not known and may have trained too, so the score may be "
+            "far too high. No new site was tested."
+        )
+    return "On patients that took no part in training. No new site was tested."
 
 
 def _forecast(results: Results, verdict: Verdict) -> str:

@@ -62,9 +62,7 @@ def observed_gap(
 
     def is_wanted(spec: RunSpec) -> bool:
         here = (spec.dataset, spec.data.fingerprint) == (name, data.fingerprint)
-        return (
-            here and spec.method == PLAIN and bool(spec.held_out) and not spec.serves_selection_only
-        )
+        return here and spec.method == PLAIN and spec.fold.is_test and not spec.tunes_blend
 
     if not (runs := [run for run in gathered.records if is_wanted(run.spec)]):
         return None

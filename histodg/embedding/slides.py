@@ -196,8 +196,7 @@ class SlideEmbedder:
 
     def _make(self, parts: Sequence[FeaturePart], row: int, tell: Tell) -> int:
         """Makes the bags that one slide lacks, and returns how many tiles were embedded."""
-        parts = [part for part in self._missing(parts, row) if not self.store.relabel(part, row)]
-        parts = [part for part in parts if self._augmentation(part)]
+        parts = [part for part in self._missing(parts, row) if self._augmentation(part)]
         if not parts:
             return 0
         try:

@@ -21,7 +21,7 @@ from histodg._util.files import atomic_file, digest, file_digest, write_bytes
 from histodg._util.progress import say
 from histodg.config import Settings
 from histodg.dataset import Bag
-from histodg.errors import UserError, require_format
+from histodg.errors import require_format
 from histodg.planning.folds import folds_of
 from histodg.planning.resolved import ResolvedMethod
 from histodg.runs.features import (
@@ -37,7 +37,7 @@ from histodg.runs.features import (
     store_of,
 )
 from histodg.runs.record import RunSpec
-from histodg.shards.bags import BagReader, BagSample, write_bag_shard
+from histodg.shards.bags import BagSample, write_bag_shard
 from histodg.shards.index import SAMPLE_COLUMNS, Index, Location, Shard
 from histodg.shards.writer import ShardFile
 from histodg.workspace import Workspace
@@ -66,9 +66,8 @@ def read_features(path: Path) -> Tensor | None:
 class SlideStore:
     """Holds the bags of one dataset's slides.
 
-    A shard's folder is named by what decides its features, and its file by its labels. So adding
-    a slide embeds that slide, and correcting a label embeds nothing. A dataset whose labels are in
-    its index alone reads whichever shard the folder has, and stores none again.
+    A shard's folder is named by what decides its features, and any dataset reads whichever shard
+    the folder has. So adding a slide embeds that slide, and another label or target stores nothing.
     """
 
     workspace: Workspace
@@ -84,8 +83,6 @@ class SlideStore:
         return f"shards/{digest([FORMAT, embedding, cutting, sha256, float(mpp)])}"
 
     def find(self, part: FeaturePart, row: int) -> BagShard | None:
-        if self.slides.description.info.shards_hold_labels:
-            return self._whole(BagShard.record_name(self._name(part, row)))
         shard = next(self._with_any_labels(part, row), None)
         return shard and self.labelled(shard, row)
 
@@ -98,24 +95,23 @@ class SlideStore:
         part: FeaturePart,
         row: int,
         bag: Bag,
-        stats: EmbeddingStats | None,
+        stats: EmbeddingStats,
         *,
         untrained: bool,
         damaged: int,
     ) -> None:
         """Writes one slide's shard, and then the record that marks it as complete."""
-        name = self._name(part, row)
+        name = f"{self.folder(part, row)}/bag.tar"
         path = store_of(self.workspace) / name
         path.parent.mkdir(parents=True, exist_ok=True)
         for leftover in path.parent.glob(".*.partial/"):
             shutil.rmtree(leftover, ignore_errors=True)
         with TemporaryDirectory(".partial", ".", path.parent) as folder, atomic_file(path) as file:
             sample = BagSample(**self._labels_of(row), bag=bag)
-            shard = ShardFile(Path(folder), sample.domain, 0, self.slides.description.info)
+            shard = ShardFile(Path(folder), sample.domain, 0, None)
             written = write_bag_shard(shard, [sample])
             shard.path.replace(file)
-        if stats:
-            stats.write(path.with_suffix(".made"))
+        stats.write(path.with_suffix(".made"))
         BagShard(
             name=name,
             bytes=written.shard.bytes,
@@ -124,18 +120,6 @@ class SlideStore:
             untrained=untrained,
             damaged=damaged,
         ).write(store_of(self.workspace) / BagShard.record_name(name))
-
-    def relabel(self, part: FeaturePart, row: int) -> bool:
-        """Writes the shard from one with the same features, if there is one."""
-        for other in self._with_any_labels(part, row):
-            try:
-                bag = BagReader(self.as_index([other])).read(0)
-            except UserError:
-                continue
-            notes = other.model_dump(include={"untrained", "damaged"})
-            self.write(part, row, bag, self._stats(other), **notes)
-            return True
-        return False
 
     def write_index(self, part: FeaturePart, rows: Iterable[int]) -> None:
         """Writes the index of a part, unless one of its slides has no bag yet."""
@@ -173,11 +157,6 @@ class SlideStore:
     def _labels_of(self, row: int) -> dict[str, Any]:
         sample: dict[str, Any] = self.slides.patches.loc[row, SAMPLE_COLUMNS].to_dict()
         return sample | {"label": int(sample["label"])}
-
-    def _name(self, part: FeaturePart, row: int) -> str:
-        info = self.slides.description.info
-        labels = digest([self._labels_of(row), info.classes if info.shards_hold_labels else None])
-        return f"{self.folder(part, row)}/{labels}.tar"
 
     def _whole(self, record_name: str) -> BagShard | None:
         shard = find_record(BagShard, self.workspace, record_name)

@@ -102,6 +102,22 @@ def plan_folds(settings: Settings, info: DatasetInfo) -> list[Fold]:
     return folds_of(roles, dealing_of(settings, info), settings.sweep.leave_one_domain_out)
 
 
+def tuning_folds(settings: Settings, info: DatasetInfo) -> list[Fold]:
+    """Return the folds of the training sites on which a blend is chosen and recalibrated.
+
+    Only a study with test domains needs them. In any other, the folds serve each other.
+    """
+    roles = roles_of(settings, info.domains)
+    if not roles.test or settings.report.ensemble != "methods":
+        return []
+    changes: dict[str, object] = {"domains.train": roles.train, "domains.test": []}
+    given = [sites for sites in info.folds.values() if {*sites} & {*roles.train}]
+    if not settings.domains.folds and (len(roles.train) == 1 or len(given) == 1):
+        sites = len(roles.train)
+        changes["domains.folds"] = min(sites, USUAL_FOLDS) if sites > 1 else USUAL_FOLDS
+    return plan_folds(settings.changed(changes), info)
+
+
 def folds_of(roles: Roles, dealing: Dealing | None, cross_validates: bool) -> list[Fold]:
     if cross_validates and dealing:
         raise UserError(

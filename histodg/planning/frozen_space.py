@@ -21,6 +21,8 @@ BAG_SPACE: Space = {
     "lr": Hyperparameter(3e-3, pow10(-3.3, -2.3)),
     "batch_size": Hyperparameter(8, choice(8, 16), least=2),
 }
+WITHOUT_CLASSES: Space = {"weight_decay": Hyperparameter(0.1, pow10(-2, -0.5))}
+"""A number or a time is noisier than a class, and the pooling would soon learn it by heart."""
 
 
 def frozen_space(space: Space, steps: int, rate_factor: float = RATE_FACTOR) -> Space:
@@ -36,9 +38,10 @@ def frozen_space(space: Space, steps: int, rate_factor: float = RATE_FACTOR) -> 
     return {name: adapted(name, parameter) for name, parameter in space.items()}
 
 
-def bag_space(own: Space, steps: int) -> Space:
+def bag_space(own: Space, steps: int, has_classes: bool) -> Space:
     """Adapt a space to bags, which take smaller batches. A rule's `own` ranges come first."""
-    shared = {name: parameter for name, parameter in BAG_SPACE.items() if name not in own}
+    usual = BAG_SPACE if has_classes else {**BAG_SPACE, **WITHOUT_CLASSES}
+    shared = {name: parameter for name, parameter in usual.items() if name not in own}
     return {**frozen_space({**SHARED, **own}, steps, BAG_RATE_FACTOR), **shared}
 
 

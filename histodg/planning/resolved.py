@@ -28,6 +28,7 @@ from histodg.planning.parts import HEAD_RATE, LORA, PARTS, SCANNER_AUG, SWAD
 from histodg.planning.robust import ROBUST_SPACE, with_robust_settings
 from histodg.plugins import load_plugins, version_of
 from histodg.runs.features import FeaturePart
+from histodg.runs.fold import Fold
 from histodg.runs.record import (
     BACKBONE,
     NEEDS_BAGS,
@@ -43,6 +44,7 @@ from histodg.runs.record import (
 from histodg.shards.index import Location
 from histodg.shards.normalization import Normalization
 from histodg.stain import STAINS, Augmenter, ScannerAug
+from histodg.targets import Classes, Target
 from histodg.workspace import Workspace
 
 NEEDS_IMAGES = "needs pixels, and this dataset holds only stored features"
@@ -127,13 +129,12 @@ class ResolvedMethod:
     """Whether the user has set or searches `head_lr`."""
     kind: str = "patches"
     """The dataset's kind of sample."""
-    has_class_logits: bool = True
-    """Whether the dataset's target gives the head an output for each class."""
+    target: Target | None = None
+    """The dataset's target. Where that is not known yet, it is taken to be classes."""
 
     @classmethod
     def of(cls, name: str, settings: Settings, workspace: Workspace) -> "ResolvedMethod":
-        resolved, target = cls._of(name, settings, workspace), known_target(settings, workspace)
-        return replace(resolved, has_class_logits=target is None or target.has_class_logits)
+        return replace(cls._of(name, settings, workspace), target=known_target(settings, workspace))
 
     @classmethod
     def _of(cls, name: str, settings: Settings, workspace: Workspace) -> "ResolvedMethod":
@@ -181,12 +182,20 @@ class ResolvedMethod:
         parts = {n: p.version for n, p in PARTS.items() if n != SWAD and p in self.method.parts}
         return digest([*versions, self.method.augmenter, parts] if parts else versions)
 
+    def version_in(self, fold: Fold) -> str:
+        """Returns `version`, with the way in which this fold's frozen views are fitted."""
+        name = self.method.augmenter
+        if name and self.train.frozen and _folds_fitted_apart(fold, STAINS[name]):
+            return digest([self.version, "a style for each fold"])
+        return self.version
+
     def obstacle(self, training_domains: int | None) -> str | None:
         """Return why the method is not applicable, in words that follow its name, or None."""
         rule = ALGORITHMS[self.method.rule]
         if reason := bag_obstacle(self.method, self.kind):
             return reason
-        if (rule.needs_classes or self.method.adaptation) and not self.has_class_logits:
+        lacks_logits = self.target and not self.target.has_class_logits
+        if (rule.needs_classes or self.method.adaptation) and lacks_logits:
             return NEEDS_CLASSES
         if self.method.spread and self.kind == "patches":
             return NEEDS_BAGS
@@ -209,7 +218,9 @@ class ResolvedMethod:
             return own
         own |= ALGORITHMS[self.method.rule].hyperparameters
         if self.kind != "patches":
-            return bag_space(own, self.train.steps)
+            return bag_space(
+                own, self.train.steps, self.target is None or isinstance(self.target, Classes)
+            )
         if self.frozen_steps:
             return frozen_space({**SHARED, **own}, self.frozen_steps)
         batches = LARGE_BATCHES if recipe.large_batches else {}
@@ -284,13 +295,20 @@ def _fits_of_views(spec: RunSpec, augmenter: type) -> dict[int, tuple[str, ...]]
     training, views = spec.training_domains, range(1, spec.protocol.views + 1)
     if augmenter.fit is Augmenter.fit:
         return dict.fromkeys(views, ())
-    roles = spec.fold.roles
-    folds = list(spec.dealing.folds.values()) if spec.dealing else [[d] for d in roles.train]
-    if not augmenter.fits_folds_apart or roles.test or not spec.tests_new_sites or len(folds) < 3:
+    if not (folds := _folds_fitted_apart(spec.fold, augmenter)):
         return dict.fromkeys(views, tuple(training))
     # Every fold lends its style to as many views, and a run leaves out those of its held-out fold.
     styles = enumerate(folds * -(-len(views) // (len(folds) - 1)), 1)
     return {view: tuple(sites) for view, sites in styles if {*sites} <= {*training}}
+
+
+def _folds_fitted_apart(fold: Fold, augmenter: type) -> list[list[str]]:
+    """Lists the sites of each fold that lends views its style, or none if all lend it together."""
+    roles, dealing = fold.roles, fold.dealing
+    if not getattr(augmenter, "fits_folds_apart", False) or roles.test:
+        return []
+    folds = list(dealing.folds.values()) if dealing else [[domain] for domain in roles.train]
+    return [] if len(folds) < 3 or (dealing and dealing.straddles) else folds
 
 
 def components_of(resolved: ResolvedMethod, spec: RunSpec) -> Components:

@@ -8,7 +8,7 @@ from histodg.config import Settings, SplitSettings
 from histodg.hyperparameters import draw_values
 from histodg.planning.applicability import resolve_methods
 from histodg.planning.checks import check_settings
-from histodg.planning.folds import count_training_domains, final_fold, plan_folds
+from histodg.planning.folds import count_training_domains, final_fold, plan_folds, tuning_folds
 from histodg.planning.frozen_space import FROZEN_CHECKPOINTS
 from histodg.planning.resolved import ResolvedMethod, bag_protocol, probe_protocol
 from histodg.runs.fold import Fold
@@ -37,11 +37,10 @@ def plan_runs(settings: Settings, workspace: Workspace) -> list[RunSpec]:
     """Return the runs trial by trial, so that an unfinished sweep holds whole tables."""
     description = read_description(Location.of(workspace, settings.dataset))
     folds = plan_folds(settings, description.info)
-    runs = [
-        spec
-        for method in resolve_methods(settings, workspace, count_training_domains(folds))
-        for spec in runs_of(method, description, settings, folds)
-    ]
+    runs: list[RunSpec] = []
+    for method in resolve_methods(settings, workspace, count_training_domains(folds)):
+        runs += runs_of(method, description, settings, folds)
+        runs += tuning_runs_of(method, description, settings)
     return sorted(runs, key=lambda spec: (spec.trial, spec.draw))
 
 
@@ -97,13 +96,13 @@ def runs_of(
         variant_version=normalization.version if normalization else "",
         kind=info.kind,
         target_kind=info.target_kind,
-        samples=None if info.shards_hold_labels else description.samples_fingerprint,
+        samples=None if info.classes_in_turn else description.samples_fingerprint,
         **info.model_dump(include={"domains", "classes", "positive", "synthetic", "from_tcga"}),
     )
     location = Location.of(resolved.workspace, info.name)
     code = CodeStamp(
         training=TRAINING_VERSION,
-        method=resolved.version,
+        method=resolved.version_in(folds[0]),
         splits=_split_version(location, description.fingerprint, settings.split),
     )
     space = resolved.space(info.recipe)
@@ -124,6 +123,16 @@ def runs_of(
                 data=data,
                 code=code,
             )
+
+
+def tuning_runs_of(
+    resolved: ResolvedMethod, description: Description, settings: Settings
+) -> Iterator[RunSpec]:
+    """Yield one method's runs by which a blend is chosen, if the study has test domains."""
+    folds = tuning_folds(settings, description.info)
+    if folds and not resolved.obstacle(count_training_domains(folds)):
+        for spec in runs_of(resolved, description, settings, folds):
+            yield spec.model_copy(update={"tunes_blend": True})
 
 
 def final_runs_of(

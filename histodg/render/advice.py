@@ -6,7 +6,7 @@ from histodg.analysis.cost import seconds_a_trial
 from histodg.analysis.outlook import EVEN_ODDS, USUAL_TRIALS
 from histodg.analysis.results import Results
 from histodg.analysis.summaries import Scale
-from histodg.analysis.verdict import NEAR_TIE, Verdict, makes_a_model
+from histodg.analysis.verdict import NEAR_TIE, Verdict
 from histodg.render.table import time_text
 
 IMBALANCED = 1.3
@@ -29,7 +29,7 @@ def what_next(results: Results, verdict: Verdict, *, has_command: bool) -> str:
             action += "."
     elif comparison.chance is None:
         action = "No method is recommended while it is unknown whether any beats chance."
-    elif not any(makes_a_model(results, verdict.dataset, m) for m in verdict.comparison.shortlist):
+    elif results.uses_test_batches.issuperset(verdict.comparison.shortlist):
         action = (
             "No saved model holds ARM, MTL, ComBat or T3A, whose answers depend on the other "
             "samples. Run and judge the methods without them."

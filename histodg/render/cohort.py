@@ -147,7 +147,11 @@ def methods_paragraph(results: Results, verdict: Verdict, samples: pd.DataFrame)
         sentences.append(
             "The blend averaged all trials of the methods that were not clearly behind the best"
             + (", and was recalibrated by a logistic model" if spec.data.classes else "")
-            + ". For each held-out fold, that was decided on the other folds alone."
+            + (
+                ". That was decided by holding out folds of the training data."
+                if spec.fold.roles.test
+                else ". For each held-out fold, that was decided on the other folds alone."
+            )
         )
     elif (entrants := verdict.comparison.entrants) > 1:
         sentences.append(
@@ -194,7 +198,8 @@ def _design(spec: RunSpec) -> str:
     if dealing.straddles:
         whose = "the source's own " if dealing.given else ""
         return (
-            f"Patients were held out in {whose}{folds}, which share sites: no new site was tested."
+            f"Samples were held out in {whose}{folds}, which share sites: no new site was tested. "
+            "Each patient who is known lay in one fold."
         )
     how = (
         f"The source gave {folds} of whole sites"
@@ -205,7 +210,7 @@ def _design(spec: RunSpec) -> str:
 
 
 def _validation(spec: RunSpec) -> str:
-    if sites := spec.validation_only_domains:
+    if sites := spec.fold.validation_only:
         return f"{listing(sites, 6)} served for validation."
     unit = "patients" if spec.protocol.split_by == "group" else "samples"
     share = spec.protocol.validation_fraction

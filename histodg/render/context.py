@@ -14,8 +14,8 @@ from histodg.analysis.roster import RUN_NAME
 from histodg.migrations.runs import without_slide_name
 from histodg.render.entries import case, dataset_label, is_settled
 from histodg.render.table import OWN_SETTINGS, Table, words
-from histodg.runs.fold import Dealing
-from histodg.runs.record import DataStamp, Protocol, Roles, RunRecord
+from histodg.runs.fold import Dealing, Roles
+from histodg.runs.record import DataStamp, Protocol, RunRecord
 from histodg.targets import MEASURES
 
 
@@ -77,7 +77,7 @@ def _network(runs: list[RunRecord]) -> list[str]:
 def _dealing(dealing: Dealing) -> str:
     folds = f"{len(dealing.folds)} {'given ' if dealing.given else ''}folds"
     if dealing.straddles:
-        return f"Patients are held out in {folds}, which do not measure a new site."
+        return f"The samples are held out in {folds}, which do not measure a new site."
     return f"{sum(map(len, dealing.folds.values()))} sites are held out whole, in {folds}."
 
 

@@ -1,6 +1,7 @@
 """What a paper on a prediction model reports (TRIPOD+AI), for a verdict's featured method."""
 
 import math
+import re
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,6 +14,7 @@ from histodg.analysis import pooled_predictions
 from histodg.analysis.case_scores import Jackknifed, mean_over_trials, measures_of, score_cases
 from histodg.analysis.forecast import analyse_sites
 from histodg.analysis.intervals import LEVEL
+from histodg.analysis.recalibration import with_common_shares
 from histodg.analysis.results import Results
 from histodg.analysis.summaries import Summary
 from histodg.analysis.verdict import Verdict
@@ -23,10 +25,14 @@ from histodg.render.entries import case, dataset_label
 from histodg.render.forest import Forest, ForestRow, forest_plot
 from histodg.render.pages import RowKeys
 from histodg.render.table import Table, TableEntry, score, words
-from histodg.targets import PERCENT, Classes, Target
+from histodg.shards.splits import number_patients
+from histodg.targets import PERCENT, Target
+from histodg.targets.curves import Chart
 from histodg.workspace import Workspace
 
 MOST_PATIENTS_ON_A_PAGE = 1500
+OF_THE_STATED_RISK = ("brier", "calibration_intercept")
+"""These measures change if every risk is moved alike."""
 
 
 @dataclass(frozen=True)
@@ -49,17 +55,12 @@ def for_a_paper(
     if not (trials := _out_of_fold(results, dataset, method)):
         return None
     target, label = results.specs[dataset].data.target, dataset_label(results, dataset)
-    if isinstance(target, Classes):  # A blend has its own rule for answering.
-        target = next(iter(results.picks_by_trial(dataset, method, results.main_metric).values()))[
-            0
-        ].target
     samples = samples_studied(results.specs[dataset], trials[0], workspace)
     predictions = _by_patient(f"{slug(dataset)}-predictions", trials, target, keys)
     if results.by_group:
         trials = [pooled_predictions.by_group(rows, target) for rows in trials]
     patients = _patients(trials[0])
-    predicted = [(target.truth(rows), target.predictions(rows)) for rows in trials]
-    each = [score_cases(target, *pair, patients) for pair in predicted]
+    each = [score_out_of_fold(rows, target, patients) for rows in trials]
     scores = {name: mean_over_trials([trial[name] for trial in each]) for name in each[0]}
     pooled = _pooled_table(results, dataset, method, scores)
     blocks: list[Block] = present(
@@ -70,7 +71,7 @@ def for_a_paper(
         chart_drawing(
             f"{slug(dataset)}-pooled-curves",
             f"{label}: {method}'s held-out predictions of all sites together",
-            [target.charts(*pair) for pair in predicted],
+            [_charts(rows, target) for rows in trials],
             bounded=patients.max() + 1 == len(patients),
         ),
         Section("Out-of-fold predictions by patient", [_first_rows(predictions)], "appendix"),
@@ -78,6 +79,25 @@ def for_a_paper(
     return PaperPart(
         dataset, Section(f"For a paper: {method} on {label}", blocks), pooled, predictions
     )
+
+
+def score_out_of_fold(
+    rows: pd.DataFrame, target: Target, patients: NDArray[np.int64]
+) -> dict[str, Jackknifed]:
+    """Scores pooled predictions. Only calibration is judged on a blend's very probabilities."""
+    truth, (ranked, answering) = target.truth(rows), with_common_shares(rows, target)
+    scores = score_cases(answering, truth, ranked, patients)
+    if answering is not target:
+        stated = score_cases(target, truth, target.predictions(rows), patients)
+        scores |= {name: stated[name] for name in OF_THE_STATED_RISK}
+    return scores
+
+
+def _charts(rows: pd.DataFrame, target: Target) -> list[Chart]:
+    truth = target.truth(rows)
+    ranked = target.charts(truth, with_common_shares(rows, target)[0])
+    stated = target.charts(truth, target.predictions(rows))
+    return [*ranked[:-1], *stated[-1:]]  # The last shows the calibration.
 
 
 def _out_of_fold(results: Results, dataset: str, method: str) -> list[pd.DataFrame]:
@@ -95,8 +115,7 @@ def _out_of_fold(results: Results, dataset: str, method: str) -> list[pd.DataFra
 
 def _patients(rows: pd.DataFrame) -> NDArray[np.int64]:
     """Numbers the patients. A sample whose patient is unknown counts as one, as in the verdict."""
-    names = rows["group"].astype(str).where(rows["group"] != "", "\t" + rows["key"].astype(str))
-    return np.asarray(pd.factorize(names)[0], np.int64)
+    return number_patients(rows["group"].to_numpy(str))
 
 
 def _forest(
@@ -157,11 +176,21 @@ def _by_patient(name: str, trials: list[pd.DataFrame], target: Target, keys: Row
     rows = pooled_predictions.by_group(rows[rows["group"] != ""], target)
     # The order of the rows, and so the keys, must not follow the patients' names.
     rows = rows.sort_values(["domain", target.prediction_columns[-1], target.prediction_columns[0]])
+    notes = ["A prediction is the mean over the patient's samples, and over the trials' networks."]
     columns = {}
     if len(rows):
-        columns = target.truth_columns(target.truth(rows)) | target.answers(
-            target.predictions(rows)
-        )
+        columns = target.truth_columns(target.truth(rows))
+        columns |= target.answers(target.predictions(rows))
+        ranked, answering = with_common_shares(rows, target)
+        if answering is not target:
+            answers = answering.answers(ranked).items()
+            columns |= {re.sub("^p_", "score_", name): values for name, values in answers}
+            notes.append(
+                "Probabilities (p) start from how common each class is in the other folds. Scores "
+                "start from the same in all folds, so use those for a pooled ROC curve."
+            )
+    else:
+        notes = ["No patient is known. Add the dataset from a table with a group column."]
     # Each fold's survival curve has its own times, so no column could hold them all.
     columns = {name: values for name, values in columns.items() if not name.startswith("survival_")}
     entries = [
@@ -170,10 +199,7 @@ def _by_patient(name: str, trials: list[pd.DataFrame], target: Target, keys: Row
             rows["group"], rows["domain"], *columns.values(), strict=True
         )
     ]
-    note = "A prediction is the mean over the patient's samples, and over the trials' networks."
-    if not entries:
-        note = "No patient is known. Add the dataset from a table with a group column."
-    return Table(name, "Out-of-fold predictions", ["patient", "site", *columns], entries, [note])
+    return Table(name, "Out-of-fold predictions", ["patient", "site", *columns], entries, notes)
 
 
 def _entry(value: str | float) -> TableEntry:

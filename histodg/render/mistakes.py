@@ -10,11 +10,11 @@ import pandas as pd
 import PIL.Image
 
 from histodg._util.images import Image
+from histodg.analysis.recalibration import with_common_shares
 from histodg.analysis.results import Results
 from histodg.errors import UserError
 from histodg.render.document import Block, Section, Thumbnail, Thumbnails
 from histodg.render.pages import RowKeys
-from histodg.runs.predictions import probabilities_of
 from histodg.shards.index import Location, read_index
 from histodg.shards.reader import Reader
 from histodg.targets import PERCENT, Classes
@@ -103,10 +103,10 @@ def _worst(results: Results, dataset: str, method: str, domain: str) -> list[Mis
     tables = [table for pick in picks if (table := results.tallies.rows(pick)) is not None]
     if not tables:
         return []
-    stacked = pd.concat(tables).filter(regex=r"^(key|group|label|p\d+)$")
+    stacked = pd.concat(tables).filter(regex=r"^(key|group|label|p\d+|share\d+)$")
     patches = stacked.groupby(["key", "group", "label"], as_index=False, observed=True).mean()
-    probabilities, labels = probabilities_of(patches), patches["label"].to_numpy(np.int64)
-    target = next(iter(picks)).target
+    probabilities, target = with_common_shares(patches, results.specs[dataset].data.target)
+    labels = target.truth(patches)
     assert isinstance(target, Classes)
     predicted = target.called(probabilities)
     order = np.argsort(probabilities[np.arange(len(labels)), labels], kind="stable")

@@ -147,8 +147,10 @@ class Publication:
         require_writable([page], force=force)
         files = {folder / name: content for name, content in self._files(image_format).items()}
         require_writable(files, force=force)
+        # These hold each patient's outcome, and the page may show patches too.
+        private = {page, *(folder / f"tables/{p.predictions.name}.csv" for p in self._paper_parts)}
         for path, content in files.items():
-            write_output(path, content, force=force, private=False)
+            write_output(path, content, force=force, private=path in private)
         # An earlier report's tables and figures would pass for this one's.
         for path in [*folder.glob("tables/*"), *folder.glob("figures/*")]:
             if path not in files and is_own_output(path):

@@ -9,7 +9,8 @@ from histodg.analysis.cost import TrainingCost, costs
 from histodg.analysis.forecast import FEWEST_SITES
 from histodg.analysis.gap import Gap
 from histodg.analysis.results import Results
-from histodg.analysis.verdict import UNTRAINED_BACKBONE, Verdict
+from histodg.analysis.verdict import Verdict
+from histodg.defaults import TINY
 from histodg.render.advice import what_next
 from histodg.render.caveats import MOST_NAMED, caveats
 from histodg.render.entries import measure_title
@@ -87,7 +88,7 @@ def _untrained(results: Results, verdict: Verdict) -> list[str]:
     if len(verdict.untrained) < len(results.methods(verdict.dataset)):
         which = f"The runs of {listing(verdict.untrained, MOST_NAMED)}"
     return [
-        f"The backbone is untrained. {which} use `{UNTRAINED_BACKBONE}`, a small network that "
+        f"The backbone is untrained. {which} use `{TINY}`, a small network that "
         "starts from random weights, so they do not show how a pretrained one would do. For a real "
         "study, set train.backbone to a pretrained network."
     ]

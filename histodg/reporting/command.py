@@ -55,7 +55,7 @@ def matching(
         own = settings_of(spec, (name for name in compared if name != SSL_WEIGHTS))
         if "train.backbone" in own:
             own["train.backbone"] = paths.get(spec.protocol.backbone, spec.protocol.backbone)
-        if (key := (spec.dataset, spec.method, *own.items())) not in plans:
+        if (key := (spec.dataset, spec.method, spec.tunes_blend, *own.items())) not in plans:
             try:
                 plans[key] = _planned(settings, workspace, spec, {**own, **widest})
             except UserError as error:
@@ -70,10 +70,10 @@ def matching(
 def _planned(
     settings: Settings, workspace: Workspace, like: RunSpec, changes: Mapping[str, object]
 ) -> Plans:
-    """Plan the runs of `like`'s dataset and method, with nothing held out."""
+    """Plan the runs of `like`'s dataset and method, for one fold of its kind."""
     # These import torch, which a report otherwise does without.
     from histodg.planning.resolved import ResolvedMethod
-    from histodg.planning.specs import final_runs_of
+    from histodg.planning.specs import final_runs_of, tuning_runs_of
     from histodg.shards.index import Location, read_description
 
     settings = settings.changed(
@@ -81,7 +81,13 @@ def _planned(
     )
     resolved = ResolvedMethod.of(like.method, settings, workspace)
     description = read_description(Location.of(workspace, like.dataset))
-    return {(s.draw, s.trial): s for s in final_runs_of(resolved, description, settings)}
+    if like.tunes_blend:
+        runs = tuning_runs_of(
+            resolved, description, settings.changed({"report.ensemble": "methods"})
+        )
+    else:
+        runs = final_runs_of(resolved, description, settings)
+    return {(spec.draw, spec.trial): spec for spec in runs}
 
 
 Names = str | Sequence[str] | None

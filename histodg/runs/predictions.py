@@ -19,6 +19,7 @@ from histodg._util.files import write_bytes
 from histodg.errors import DamagedFile, require_format
 from histodg.runs.integrity import CHECKSUM_KEY, UNSEALED, is_whole, sealed
 from histodg.runs.record import Scores
+from histodg.shards.splits import number_patients
 from histodg.targets import Classes, Target
 from histodg.targets.base import Predictions, Truth
 
@@ -80,11 +81,8 @@ def score_without_each_fold(
     would lose a stratum, such as a class.
     """
     strata = target.strata(truth)
-    patients = np.unique(groups, return_inverse=True)[1]
-    unknown = groups == ""
-    patients[unknown] = len(groups) + np.arange(unknown.sum())
-    names, patients = np.unique(patients, return_inverse=True)
-    counts = np.zeros((len(names), strata.max() + 1))
+    patients = number_patients(groups)
+    counts = np.zeros((patients.max() + 1, strata.max() + 1))
     np.add.at(counts, (patients, strata), 1)
     # Dealing them in the order of their main stratum spreads each stratum over the folds.
     order = np.argsort((counts / np.maximum(counts.sum(0), 1)).argmax(1), kind="stable")

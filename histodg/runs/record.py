@@ -9,12 +9,10 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 from histodg._util.files import digest, slug
 from histodg._util.private_paths import is_absolute, shortened
 from histodg._util.stored import Stored
-from histodg.config import Borders, Standardize
-from histodg.config import Metric as Metric
+from histodg.config import Borders, Metric, Standardize
 from histodg.dataset import unset
 from histodg.hyperparameters import Value
-from histodg.runs.fold import Dealing, Fold
-from histodg.runs.fold import Roles as Roles
+from histodg.runs.fold import Dealing, Fold, Purpose, Roles
 from histodg.targets import MEASURES, Target, mean_defined, target_of
 
 BACKBONE = "backbone"
@@ -133,6 +131,8 @@ class RunSpec(BaseModel):
     roles: Roles | None = None
     """The `domains` settings. None where every domain is held out in turn."""
     dealing: Dealing | None = Field(default=None, exclude_if=lambda dealing: dealing is None)
+    tunes_blend: bool = Field(default=False, exclude_if=unset)
+    """Whether it holds out training sites of a study with test domains. No table shows it."""
     draw: int
     trial: int
     hparams: dict[str, Value]
@@ -210,27 +210,16 @@ class RunSpec(BaseModel):
 
     @property
     def training_domains(self) -> list[str]:
-        domains = self.roles.train if self.roles else self.data.domains
-        return [domain for domain in domains if domain not in self.held_out]
-
-    @property
-    def validation_only_domains(self) -> list[str]:
-        return self.roles.validation if self.roles else []
-
-    @property
-    def validation_domains(self) -> list[str]:
-        """The domains whose scores choose the checkpoint and the draw."""
-        return self.validation_only_domains or self.training_domains
+        return self.fold.training
 
     @property
     def used_domains(self) -> list[str]:
-        used = {*self.training_domains, *self.validation_only_domains, *self.held_out}
-        return [domain for domain in self.data.domains if domain in used]
+        return list(filter(self.fold.uses, self.data.domains))
 
     @property
     def serves_selection_only(self) -> bool:
         """Whether it is an extra run of leave-one-domain-out selection, which no table shows."""
-        return len(self.held_out) > 1 and not (self.dealing or (self.roles and self.roles.test))
+        return len(self.held_out) > 1 and self.fold.purpose is Purpose.SELECTION
 
 
 class Scores(BaseModel):

@@ -1,14 +1,17 @@
 """Bags in shards: writing them one at a time, and reading a whole bag or some of its rows.
 
 A bag's members follow each other: `features.npy`, `checks` (a CRC-32 a row) and `coords.npy`. The
-index's offset, size and crc32 span all three, so that the readers of patches can fetch a bag.
+index's offset, size and crc32 span all three, so that the readers of patches can fetch a bag. Only
+the index has the labels, so that every target on the same slides has the same shards.
 """
 
+import hashlib
 import io
 import math
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from itertools import chain, groupby
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,7 +24,7 @@ from histodg.dataset import Bag, DatasetInfo
 from histodg.errors import UserError
 from histodg.shards.index import Description, Index, Location
 from histodg.shards.reader import Reader, open_reader
-from histodg.shards.writer import ShardFile, Written, write_variant
+from histodg.shards.writer import ShardFile, ShardTar, Written, write_variant
 
 SHARD_BYTES = 128 << 20
 """A shard ends with the bag that takes it past this."""
@@ -73,12 +76,49 @@ def write_bags(
 def bag_shards(
     folder: Path, info: DatasetInfo, samples: Iterable[BagSample], most: int = SHARD_BAGS
 ) -> list[Written]:
+    md5s: list[str] = []
+    if info.classes_in_turn:
+        samples = _hashed_with_labels(samples, info, most, md5s)
     # Each shard goes on where the last one ended.
-    return [
-        write_bag_shard(ShardFile(folder, domain, number, info), chain([first], rest), most)
+    written = [
+        write_bag_shard(ShardFile(folder, domain, number, None), chain([first], rest), most)
         for domain, rest in groupby(samples, lambda sample: sample.domain)
         for number, first in enumerate(rest)
     ]
+    return [replace(first, labelled_md5s=md5s) for first in written[:1]] + written[1:]
+
+
+class _Md5Stream(io.BytesIO):
+    """Hashes what is written to it, and keeps none of it."""
+
+    def __init__(self) -> None:
+        self.md5 = hashlib.md5(usedforsecurity=False)
+
+    def write(self, content: Any) -> int:
+        self.md5.update(content)
+        return len(content)
+
+
+def _hashed_with_labels(
+    samples: Iterable[BagSample], info: DatasetInfo, most: int, md5s: list[str]
+) -> Iterator[BagSample]:
+    """Passes the samples on, and adds to `md5s` those of the shards that would hold their labels.
+
+    Stored runs are filed under keys that are made of these checksums.
+    """
+    for domain, rest in groupby(samples, lambda sample: sample.domain):
+        for first in rest:
+            with ShardTar(stream := _Md5Stream(), domain, info.classes) as tar:
+                for count, sample in enumerate(chain([first], rest), 1):
+                    row = _write_bag(tar, sample)
+                    yield sample
+                    if _ends_shard(row, count, most):
+                        break
+            md5s.append(stream.md5.hexdigest())
+
+
+def _ends_shard(row: dict[str, Any], count: int, most: int) -> bool:
+    return bool(count == most or row["offset"] + row["size"] >= SHARD_BYTES)
 
 
 def write_bag_shard(
@@ -89,7 +129,7 @@ def write_bag_shard(
     with shard:
         for sample in samples:
             rows.append(_write_bag(shard, sample))
-            if len(rows) == most or rows[-1]["offset"] + rows[-1]["size"] >= SHARD_BYTES:
+            if _ends_shard(rows[-1], len(rows), most):
                 break
     with shard.path.open("rb") as file:
         for row in rows:
@@ -98,7 +138,7 @@ def write_bag_shard(
     return shard.written(pd.DataFrame(rows))
 
 
-def _write_bag(shard: ShardFile, sample: BagSample) -> dict[str, Any]:
+def _write_bag(shard: ShardTar, sample: BagSample) -> dict[str, Any]:
     bag, key = sample.bag, sample.key
     features = np.ascontiguousarray(bag.features, "<f2" if bag.features.itemsize == 2 else "<f4")
     content = _npy(features)

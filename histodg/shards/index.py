@@ -65,11 +65,14 @@ class Description(Stored):
     shards: list[Shard]
     patches_md5: str
     targets: str = Field(default="", exclude_if=unset)
-    """A digest of the index's targets and folds, if the shards do not hold them."""
+    """A digest of the index's targets and folds, unless they are classes held out in turn."""
+    labelled_md5s: list[str] = Field(default=[], exclude_if=unset)
+    """For bags of such classes, these are the checksums that shards with labels would have."""
 
     @property
     def fingerprint(self) -> str:
-        about = [self.info.classes, self.info.positive, [s.md5 for s in self.shards]]
+        md5s = self.labelled_md5s or [shard.md5 for shard in self.shards]
+        about = [self.info.classes, self.info.positive, md5s]
         return digest([*about, self.targets] if self.targets else about)
 
     @property

@@ -84,7 +84,7 @@ def even_parts(count: int, most: int) -> list[range]:
 
 def _shard_label(info: DatasetInfo, label: str) -> int:
     """Returns the class number that a shard stores, or a placeholder if only the index has it."""
-    return info.classes.index(label) if info.shards_hold_labels else 0
+    return info.classes.index(label) if info.classes_in_turn else 0
 
 
 def _sorted_by_key(domain: str, slides: Iterable[LabelledSlide]) -> list[tuple[str, LabelledSlide]]:
@@ -136,7 +136,7 @@ def _spool(
         image = patch.image
         if quality is not None and patch.extension != "jpg":
             image = encode(decode(image), quality)
-        label = patch.label if info.shards_hold_labels else None
+        label = patch.label if info.classes_in_turn else None
         metadata = json.dumps([domain, label, patch.group]).encode()
         content_hash = hashlib.sha256(metadata + image).digest()
         # Identical patches are numbered, so that each has a key of its own.

@@ -28,7 +28,7 @@ def split_version(location: Location, settings: SplitSettings) -> int:
     """
     index = read_index(location)
     info = index.description.info
-    if info.kind != "patches" or not info.shards_hold_labels or settings.by == "patch":
+    if info.kind != "patches" or not info.classes_in_turn or settings.by == "patch":
         return 1
     for _, samples in index.patches[["domain", "label", "group"]].groupby("domain"):
         labels, groups = samples["label"].to_numpy(np.int64), samples["group"].to_numpy(str)

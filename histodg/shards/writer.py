@@ -4,11 +4,11 @@ import io
 import json
 import tarfile
 import zlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import IO, Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -45,10 +45,11 @@ class Written:
     shard: Shard
     rows: pd.DataFrame
     passed_through: int = 0
+    labelled_md5s: Sequence[str] = ()
 
     def with_targets(self, info: DatasetInfo, given: Mapping[str, tuple[str, str]]) -> "Written":
         """Adds the columns that only the index holds. `given` has each key's label and fold."""
-        if info.shards_hold_labels:
+        if info.classes_in_turn:
             return self
         labels, folds = zip(*map(given.__getitem__, self.rows["key"]), strict=True)
         encoded = zip(*map(info.target.encode, labels), strict=True)
@@ -64,18 +65,16 @@ def stain_row(image: Image) -> Floats:
     return np.full(StainEstimate.WIDTH, np.nan, np.float32) if stain is None else stain.to_row()
 
 
-class ShardFile:
-    """One tar that is being written, with the same bytes on any machine."""
+class ShardTar:
+    """Writes samples' members to a stream, with the same bytes on any machine."""
 
-    def __init__(self, folder: Path, domain: str, number: int, info: DatasetInfo) -> None:
-        self.folder, self.domain, self.info = folder, domain, info
-        self.path = folder / slug(domain) / f"{number:06d}.tar"
+    def __init__(self, file: IO[bytes], domain: str, classes: Sequence[str]) -> None:
+        """Without `classes`, no label is written."""
+        self._file, self.domain, self._classes = file, domain, classes
+        # Not webdataset's writer, whose package imports torch.
+        self._tar = tarfile.open(fileobj=file, mode="w|", format=tarfile.USTAR_FORMAT)  # noqa: SIM115
 
     def __enter__(self) -> Self:
-        self.path.parent.mkdir(exist_ok=True)
-        self._file = self.path.open("wb")
-        # Not webdataset's writer, whose package imports torch.
-        self._tar = tarfile.open(fileobj=self._file, mode="w|", format=tarfile.USTAR_FORMAT)
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -93,14 +92,25 @@ class ShardFile:
 
     def add_label(self, key: str, label: int, group: str, **more: object) -> None:
         about: dict[str, object] = {"domain": self.domain}
-        if self.info.shards_hold_labels:
-            about["label"] = self.info.classes[label]
+        if self._classes:
+            about["label"] = self._classes[label]
             self.add(key, "cls", str(label).encode())
         about |= {"group": group, **more}
         self.add(key, "json", json.dumps(about).encode())
 
+
+class ShardFile(ShardTar):
+    """One shard that is being written to its domain's folder."""
+
+    def __init__(self, folder: Path, domain: str, number: int, info: DatasetInfo | None) -> None:
+        """It holds labels if `info` is given and is of classes held out in turn."""
+        self.folder, self.path = folder, folder / slug(domain) / f"{number:06d}.tar"
+        self.path.parent.mkdir(exist_ok=True)
+        classes = info.classes if info and info.classes_in_turn else ()
+        super().__init__(self.path.open("wb"), domain, classes)
+
     def written(self, rows: pd.DataFrame) -> Written:
-        """Once it is closed."""
+        """Describes the shard, once it is closed."""
         shard = Shard(
             path=self.path.relative_to(self.folder).as_posix(),
             domain=self.domain,
@@ -144,7 +154,7 @@ def write_variant(
         written = write_shards(folder)
         tables = [w.rows.assign(shard=n) for n, w in enumerate(written)]
         table = pd.concat(tables) if tables else pd.DataFrame(columns=SAMPLE_COLUMNS)
-        if tables and not info.shards_hold_labels:
+        if tables and not info.classes_in_turn:
             table = _with_strata(table, info, parent)
             targets = table[target_columns(info)].to_numpy(object).tolist()
             describe = partial(describe, targets=digest([info.target_kind, targets]))
@@ -156,6 +166,7 @@ def write_variant(
             shards=[part.shard for part in written],
             passed_through={domain: count for domain, count in passed.items() if count},
             patches_md5=file_digest(index / PATCHES_FILE, "md5"),
+            labelled_md5s=[md5 for part in written for md5 in part.labelled_md5s],
         )
         description.write(index / DESCRIPTION_FILE)
     return description

@@ -29,6 +29,10 @@ _PATIENT_LINES = (
 )
 PATIENT_NAMES = " ".join(_PATIENT_LINES).split()
 """Columns that surely name a patient. One called `group` may hold the arms of a study."""
+SAMPLE_NAMES = (
+    *("sample", "sampleid", "samplename", "samplebarcode", "bcrsamplebarcode"),
+    *("specimen", "specimenid", "block", "blockid", "accession", "accessionnumber"),
+)
 _PATIENT = ("group", "groupid", *_PATIENT_LINES)
 _SLIDE_AS_GROUP = "slide slideid slidename wsi wsiid"
 SLIDE_NAMES = (

@@ -17,6 +17,7 @@ from histodg.sources.columns import (
     FILE_COLUMNS,
     PATCH_COLUMNS,
     PATIENT_NAMES,
+    SAMPLE_NAMES,
     SLIDE_NAMES,
     Template,
     column_key,
@@ -28,15 +29,11 @@ from histodg.sources.names import group_by_pattern, match_key, recognized_group
 from histodg.sources.table import Read, is_comment, is_filler, possible_headers, sheet_name
 
 _FILES = " ".join(FILE_COLUMNS["path"]).split()
-_SAMPLES = (
-    *("sample", "sampleid", "samplename", "samplebarcode", "bcrsamplebarcode"),
-    *("specimen", "specimenid", "block", "blockid", "accession", "accessionnumber"),
-)
-_SYNONYMS = ((*SLIDE_NAMES, "file", "filename"), _SAMPLES, PATIENT_NAMES)
+_SYNONYMS = ((*SLIDE_NAMES, "file", "filename"), SAMPLE_NAMES, PATIENT_NAMES)
 """The names of the columns that identify a slide, a sample and a patient."""
 _DOUBTFUL = ("group", "groupid", "id")
 """These may identify a patient, or else a treatment or a row."""
-_KNOWN = {*_FILES, *_SAMPLES, *_DOUBTFUL} | {
+_KNOWN = {*_FILES, *SAMPLE_NAMES, *_DOUBTFUL} | {
     name for lines in PATCH_COLUMNS.values() for line in lines for name in line.split()
 }
 

@@ -225,7 +225,12 @@ def read_entries(
                 if is_missing(cell, "label"):
                     role = next(role for role in TARGET_ROLES if values.get(role) == cell)
                     raise _NoLabel(f"the {role} {cell!r} {_STANDS}", cell)
-                values["label"] = outcomes.label_of(kind, values, label)
+                values["label"] = label = outcomes.label_of(kind, values, label)
+                gap = outcomes.missing_time_of_death(header.cells, cells, roles.get("time"), label)
+                if gap is not None:
+                    if labels(gap, f"{title}, row {number}") is None:
+                        continue
+                    raise _NoLabel(f"the patient died, and the time {gap!r} {_STANDS}", gap)
             elif "label" in values:
                 values["label"] = label
             _require_present(values, cells, labels)
@@ -241,7 +246,7 @@ def read_entries(
         _require_classes(title, header, entries)
         advice = outcomes.advice_on_events(labels) if "event" in roles else ""
         if "time" in roles and stand_ins:
-            advice += outcomes.advice_on_times(header.cells, roles["time"].fields[0][0])
+            advice += outcomes.advice_on_times(header.cells, roles["time"])
         raise _unusable(title, problems, stand_ins, advice)
     return entries
 

@@ -4,10 +4,10 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 
 from histodg.errors import UserError
-from histodg.sources.columns import column_option
+from histodg.sources.columns import Template, column_option
 from histodg.sources.labels import LabelMap, column_words, is_missing, map_option
 from histodg.targets.base import TARGETS
-from histodg.targets.survival import CENSORED_WORDS, EVENT_WORDS
+from histodg.targets.survival import CENSORED_WORDS, EVENT_WORDS, Survival
 
 _CODES = {"0": "1", "1": "0", "true": "false", "false": "true", "yes": "no", "no": "yes"}
 """These say nothing without their column's name. Each is given with its opposite."""
@@ -15,7 +15,9 @@ _OF_AN_EVENT = re.compile(
     r"events?|died|dead|deaths?|deceased|recur\w*|relapse\w*|progress\w*|failure|failed"
     r"|os|dss|dfs|dfi|pfs|pfi|rfs"
 )
-_OF_ITS_OPPOSITE = re.compile(r"\w*cens\w*|alive|living|surviv(?:ed|or|ing)|free|no|not|non")
+_OF_ITS_OPPOSITE = re.compile(
+    r"\w*(?:cens|cnsr)\w*|c|cen|cns|lost|alive|living|surviv(?:ed|or|ing)|free|no|not|non"
+)
 
 
 def cell_to_map(kind: str, values: Mapping[str, str]) -> str:
@@ -59,10 +61,23 @@ def advice_on_events(labels: LabelMap) -> str:
     return f" Say what each of the event column's codes means, as with {example}."
 
 
-def advice_on_times(columns: Sequence[str], place: int) -> str:
+def missing_time_of_death(
+    columns: Sequence[str], cells: Sequence[str], time: Template | None, label: str
+) -> str | None:
+    """Returns the empty cell of a patient who died, where a later column would stand in for it."""
+    if time is None or time.around:
+        return None
+    place = time.fields[0][0]
+    if "death" not in columns[place].lower() or not is_missing(cells[place]):
+        return None
+    return cells[place] if Survival().encode(label)[1] else None
+
+
+def advice_on_times(columns: Sequence[str], time: Template) -> str:
     """Warns against leaving out the living, whose time a registry may keep in another column."""
+    place = time.fields[0][0]
     others = [c for c in columns if c != columns[place] and re.search("follow|contact", c.lower())]
-    if not others or "death" not in columns[place].lower():
+    if not (others and time.is_column) or "death" not in columns[place].lower():
         return ""
     both = column_option("time", f"{columns[place]}|{others[0]}")
     return f" Do not leave out the living for want of a time of death. Give {both}."

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from histodg._util.progress import counted, say
 from histodg.errors import UserError
-from histodg.sources.columns import PATIENT_NAMES, Header, column_key, find_header
+from histodg.sources.columns import PATIENT_NAMES, SAMPLE_NAMES, Header, column_key, find_header
 from histodg.sources.named_files import NamedFiles
 from histodg.sources.table import Read, Rows, is_filler
 
@@ -40,13 +40,17 @@ def with_slides(
     if not found or any(read is not found[0][1] for _, read, _, _ in found):
         return ways, columns
     header, read, place, slides = max(found, key=lambda each: len(each[3]))
+    patient_column, slides_of = header.cells[place], _slides_by_sample(header, read, slides, place)
+    if slides_of:
+        place, slides = slides_of
     without = sorted(_patients(header, read, place) - slides.keys())
-    left_out |= {f"{title}, {patient}": "this patient has no slide" for patient in without}
+    noun = "sample" if slides_of else "patient"
+    left_out |= {f"{title}, {name}": f"this {noun} has no slide" for name in without}
     matched = sum(map(len, slides.values()))
     say(
         f"note: The names of {matched:,} of the {counted(len(files.by_slide), 'slide')} under "
         f"--files start with a {header.cells[place]}, and only those are used. "
-        f"That leaves {counted(len(without), 'patient')} without a slide."
+        f"That leaves {counted(len(without), noun)} without a slide."
     )
 
     def rows() -> Rows:
@@ -56,7 +60,27 @@ def with_slides(
             elif number > header.row and place < len(cells):
                 yield from ((number, [slide, *cells]) for slide in slides.get(cells[place], ()))
 
-    return [rows], {**columns, "group": header.cells[place]}
+    return [rows], {**columns, "group": patient_column}
+
+
+def _slides_by_sample(
+    header: Header, read: Read, by_patient: Mapping[str, list[str]], patients_at: int
+) -> tuple[int, dict[str, list[str]]] | None:
+    """Finds a column of samples that the slides' names go on with, and each sample's slides.
+
+    A row is then of one sample, and its label says nothing of the patient's other slides.
+    """
+    slides = [slide for own in by_patient.values() for slide in own]
+    # A barcode's sample, such as 01, goes on with the letter of its vial, which a table may omit.
+    parted = {re.sub(r"^(tcga-\w\w-\w{4}-\d\d)(?=[a-z])", r"\1-", s): s for s in slides}
+    for place, name in enumerate(header.cells):
+        if place != patients_at and column_key(name) in SAMPLE_NAMES:
+            samples = _patients(header, read, place)
+            if found := _slides_by_patient(samples, slides):
+                return place, found
+            if found := _slides_by_patient(samples, parted):
+                return place, {sample: [parted[s] for s in own] for sample, own in found.items()}
+    return None
 
 
 def _patient_columns(header: Header) -> list[int]:

@@ -114,7 +114,7 @@ def cost_of(runner: Runner, specs: list[RunSpec]) -> Estimate:
         if not spec.score_every_checkpoint:
             scored = min(checkpoints, len(data.target.measures) + 1)
         samples = FoldSamples.of(spec, index.patches)
-        validation = sum(len(samples.validation(domain)) for domain in spec.validation_domains)
+        validation = sum(len(samples.validation(domain)) for domain in spec.fold.validation)
         held_out = scored * sum(len(samples.rows[domain]) for domain in spec.held_out)
         seconds += spec.protocol.steps * step * _batch(spec) / _batch(specs[0])
         seconds += score * (checkpoints * validation + held_out)

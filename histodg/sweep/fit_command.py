@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from histodg._util.private_paths import is_shortened
 from histodg._util.yaml_text import yaml_value
-from histodg.analysis.blend import BLEND
+from histodg.analysis.blend import BLEND, is_blend
 from histodg.analysis.results import Results
 from histodg.config import Settings
 from histodg.defaults import DEMO
@@ -41,7 +41,7 @@ class SweptSettings:
         is_recipe = ROBUST.lower() in method.lower().split("+")
         was_compared = any(ROBUST in run.spec.method.split("+") for run in runs)
         starts: tuple[str, ...] = ("domains.",) if is_recipe and not was_compared else OF_A_FIT
-        if method.lower() == BLEND.lower():
+        if is_blend(method):
             starts = (*OF_A_FIT, "algorithms", "report.summary", "report.by")
 
         def decides(name: str) -> bool:
@@ -68,6 +68,14 @@ def fit_command(
     `settings` are those of params.yaml. The command names what they do not give, and what the
     latest sweep would change, so it trains the same with or without that sweep.
     """
+    changes, warnings = _changes_for(workspace, settings, results, dataset, row)
+    return _command(results.runs(dataset, row)[0].spec.method, changes), warnings
+
+
+def _changes_for(
+    workspace: Workspace, settings: Settings, results: Results, dataset: str, row: str
+) -> tuple[dict[str, object], list[str]]:
+    """Return the settings that a fit of this row must be given, and any warnings."""
     runs = results.runs(dataset, row)
     # A first draw serves sweeps with any search ranges, so the last tells most about them.
     run = max(runs, key=lambda run: (run.spec.draw, run.settings is not None))
@@ -80,10 +88,9 @@ def fit_command(
                 "runs have other data, code, weights, stain reference or search ranges than this "
                 "workspace gives. `histodg report --current` keeps the runs that match."
             )
-    words = ["histodg", "fit", run.spec.method]
+    named: dict[str, object] = {}
     if dataset != settings.dataset or swept_instead_of_demo(workspace, settings):
-        words += ["-d", dataset]
-        settings = settings.changed({"dataset": dataset})
+        settings = settings.changed(named := {"dataset": dataset})
     swept = SweptSettings.of(workspace, dataset, run.spec.method)
     changes = _fewest_changes(settings, swept, run, recorded)
     fitted = settings.changed(changes), settings.changed(swept.changes | changes)
@@ -92,34 +99,39 @@ def fit_command(
         changes["sweep.draws"] = draws
     if any(each.report.selection_metric != metric for each in fitted):
         changes["report.select_by"] = metric
-    for name, value in changes.items():
-        words += ["-S", f"{name}={yaml_value(value)}"]
+    for value in changes.values():
         if is_shortened(value):
             warnings.append(
                 f"In the fit command for {dataset}, write the whole path in place of {value}. "
                 "Records do not keep absolute paths."
             )
-    return shlex.join(words), warnings
+    return named | changes, warnings
 
 
 def blend_command(
     workspace: Workspace, settings: Settings, results: Results, dataset: str
 ) -> tuple[str, list[str]]:
     """Returns the command that fits the report's blend, with the settings of all its candidates."""
-    methods, options, warnings = results.blenders[dataset].candidates, dict[str, str](), []
+    methods, warnings = results.blenders[dataset].candidates, []
+    changes: dict[str, object] = {}
     for method in methods:
-        command, own = fit_command(workspace, settings, results, dataset, method)
-        words = shlex.split(command)[3:]
-        options |= dict(zip(words[1::2], words[::2], strict=True))
-        warnings += own
+        own, doubts = _changes_for(workspace, settings, results, dataset, method)
+        changes |= own
+        warnings += doubts
     usual = settings.changed({"dataset": dataset})
     swept = SweptSettings.of(workspace, dataset, BLEND).changes
     if {*methods} != {*usual.algorithms} or {*methods} != {*usual.changed(swept).algorithms}:
-        options[f"algorithms=[{','.join(methods)}]"] = "-S"
+        changes["algorithms"] = methods
     if (trials := results.members(dataset)) != usual.changed(swept).sweep.trials:
-        options[f"sweep.trials={trials}"] = "-S"
-    words = [word for value, flag in options.items() for word in (flag, value)]
-    return shlex.join(["histodg", "fit", BLEND, *words]), warnings
+        changes["sweep.trials"] = trials
+    return _command(BLEND, changes), warnings
+
+
+def _command(method: str, changes: Mapping[str, object]) -> str:
+    words = ["histodg", "fit", method]
+    for name, value in changes.items():
+        words += ["-d", str(value)] if name == "dataset" else ["-S", f"{name}={yaml_value(value)}"]
+    return shlex.join(words)
 
 
 def _fewest_changes(

@@ -6,7 +6,7 @@ from histodg.config import Settings
 from histodg.dataset import SMALL_SUFFIX, DatasetInfo
 from histodg.planning.applicability import inapplicable_reasons, resolve_methods
 from histodg.planning.datasets import kind_of, known_info
-from histodg.planning.folds import plan_folds
+from histodg.planning.folds import plan_folds, tuning_folds
 from histodg.planning.resolved import ResolvedMethod
 from histodg.planning.specs import plan_runs
 from histodg.render.formats import text_table
@@ -35,7 +35,7 @@ def describe_plan(workspace: Workspace, request: SweepRequest, screen: bool = Fa
             methods = [each.method.name for each in resolved]
             notes |= dict.fromkeys(_brought(each) for each in resolved if each.method.recipe)
             info, sweep = _info(workspace, settings), settings.sweep
-            each = len(plan_folds(settings, info))
+            each = len(plan_folds(settings, info)) + len(tuning_folds(settings, info))
             planned = len(methods) * each * sweep.draws * sweep.trials
             done = _count_finished(workspace, settings) if data == "packed" else 0
             label = " ".join([dataset, *(f"{name}={value}" for name, value in changes.items())])

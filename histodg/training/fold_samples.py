@@ -71,7 +71,10 @@ def _rows_of_fold(
     (name,), rows, target = spec.held_out, np.concatenate(sites), spec.data.target
     if dealing.given:
         return np.asarray(rows[samples["fold"].to_numpy()[rows] == name])
-    patients = number_patients(samples["group"].to_numpy(str)[rows])
+    groups = samples["group"].to_numpy(str)
+    if spec.data.kind == "patches" and (known := groups[rows] != "").any():
+        rows = rows[known]  # A patch of an unknown patient always trains, as in validation splits.
+    patients = number_patients(groups[rows])
     sizes = np.zeros((patients.max() + 1, len(target.stratum_names)), np.int64)
     np.add.at(sizes, (patients, samples["label"].to_numpy()[rows]), 1)
     needed, count = target.needed_stratum, len(dealing.folds)

@@ -33,6 +33,8 @@ def write_digests(workspace: Workspace, settings: Settings) -> None:
         text = HEADER + "".join(f"{digest}\n" for digest in sorted(set(map(file_digest, files))))
         _update(workspace, kind, text)
     design = {**settings.domains.model_dump(), "select_by": settings.report.selection_metric}
+    if settings.domains.test and settings.report.ensemble == "methods":
+        design["tunes_blend"] = True
     if settings.defaults:
         design["defaults"] = settings.defaults
     _update(workspace, "design", json.dumps(design) + "\n")

@@ -20,7 +20,7 @@ from histodg.render.formats import csv_table
 from histodg.render.report import Report
 from histodg.reporting.command import make_report
 from histodg.runs.collection import Gathered
-from histodg.runs.record import Roles
+from histodg.runs.fold import Roles
 from histodg.sweep.history import gather_runs
 from histodg.workspace import Workspace
 

@@ -30,8 +30,9 @@ from histodg.render.figures import verdict_plot
 from histodg.render.paper import rank_correlation
 from histodg.render.report import Report
 from histodg.runs.collection import Gathered
+from histodg.runs.fold import Roles
 from histodg.runs.predictions import score
-from histodg.runs.record import Checkpoint, Roles
+from histodg.runs.record import Checkpoint
 from histodg.workspace import Workspace
 
 

@@ -49,6 +49,30 @@ def test_a_table_of_patients_gives_the_dataset_that_a_table_of_slides_does(add, 
     either = {"time": "days_to_death|days_to_last_follow_up", "event": "vital_status"}
     assert add(gdc, column=either).digest == expected
 
+    # The last visit of a patient who died is not the time of death.
+    first = gdc["case_id"] == cohort.index[died][0]
+    gdc.loc[first, ["days_to_death", "days_to_last_follow_up"]] = "'--", 30
+    with pytest.raises(UserError, match="the patient died, and the time"):
+        add(gdc, column=either)
+    without = add(cohort.drop(cohort.index[died][0]), column=SURVIVAL)
+    assert add(gdc, column=either, map=["'--=exclude"]).digest == without.digest
+
+
+@pytest.mark.parametrize("name", ["OS_CNSR", "pfs_cen", "os.censored"])
+def test_a_column_of_censoring_is_not_taken_for_events(add, cohort, name):
+    with pytest.raises(UserError, match="could mean that the event happened"):
+        add(cohort.rename(columns={"died": name}), column={"time": "days", "event": name})
+
+
+def test_a_table_of_samples_does_not_label_a_patients_other_slides(add, cohort, tmp_path):
+    barcodes = [f"TCGA-AA-{number:04d}" for number in range(len(cohort))]
+    for path, barcode in zip(cohort["path"], barcodes, strict=True):
+        (tmp_path / "features" / path).rename(tmp_path / "features" / f"{barcode}-01Z-00-DX1.npy")
+    table = cohort[["site", "label"]].assign(PATIENT_ID=barcodes)
+    expected = add(table).digest
+    np.save(tmp_path / "features" / f"{barcodes[0]}-06A-00-DX1.npy", np.ones((5, 6), np.float32))
+    assert add(table.assign(SAMPLE_ID=table["PATIENT_ID"] + "-01")).digest == expected
+
 
 def test_a_slide_of_two_patients_or_of_normal_tissue_is_refused(add, cohort, tmp_path):
     patients = cohort.drop(columns="path")

@@ -4,7 +4,6 @@ from collections import Counter
 from statistics import median_high
 
 from histodg._util.progress import say
-from histodg.algorithms import ALGORITHMS
 from histodg.analysis.blend import BLEND
 from histodg.analysis.results import Results
 from histodg.config import Settings
@@ -20,11 +19,6 @@ from histodg.runs.store import StoredRun
 from histodg.shards.index import Location, read_description
 from histodg.sweep.executor import train_runs
 from histodg.workspace import Workspace
-
-
-def is_blend(method: str) -> bool:
-    """Tells whether this names the blend. A plug-in's rule that has the name keeps it."""
-    return method.strip().lower() == BLEND.lower() and BLEND not in ALGORITHMS
 
 
 def fit_blend(settings: Settings, workspace: Workspace) -> Model:
@@ -61,13 +55,13 @@ def fit_blend(settings: Settings, workspace: Workspace) -> Model:
 
 
 def _held_out(settings: Settings, workspace: Workspace) -> Results:
+    settings = settings.changed({"report.ensemble": "methods"})
     specs = plan_runs(settings, workspace)
     keys = [spec.key for spec in specs]
     if len(RunFinder(workspace).records(keys)) < len(keys):
         check_settings(settings, workspace)
         train_runs(specs, settings, workspace)
-    report = settings.report.model_copy(update={"ensemble": "methods"})
-    results = held_out_results(RunFinder(workspace).records(keys), report, workspace)
+    results = held_out_results(RunFinder(workspace).records(keys), settings.report, workspace)
     if settings.dataset not in results.blenders:
         raise UserError(
             "No method can join a blend, which needs a score from every run and an answer for each "

@@ -9,6 +9,7 @@ from histodg.analysis.comparison import compare
 from histodg.analysis.evidence import read_evidence
 from histodg.analysis.forecast import forecast_for
 from histodg.analysis.results import Results
+from histodg.analysis.verdict import beating_chance
 from histodg.config import ReportSettings, Settings
 from histodg.deploy.card import HeldOut
 from histodg.errors import UserError
@@ -85,8 +86,8 @@ def scores_for_the_card(results: Results, dataset: str, method: str) -> HeldOut 
     }
     evidence, beats_chance = read_evidence(results, dataset), None
     if results.is_blend(method):
-        lead = compare(results, dataset, evidence, method).over_chance.get(method)
-        beats_chance = lead is not None and lead.sign > 0
+        comparison = compare(results, dataset, evidence, method)
+        beats_chance = method in beating_chance(results, dataset, evidence, comparison, method)[0]
     return HeldOut(
         trials=len(overall.by_trial),
         scores=scores,

@@ -1,9 +1,10 @@
 """Training one method for use, on every domain that may train."""
 
 from histodg._util.progress import say
+from histodg.analysis.blend import is_blend
 from histodg.config import Metric, Settings, describe_defaults, load_settings
 from histodg.deploy.fitting.assembly import Trained, assemble
-from histodg.deploy.fitting.blend import fit_blend, is_blend
+from histodg.deploy.fitting.blend import fit_blend
 from histodg.deploy.fitting.compared_runs import held_out_scores, unlike_the_runs
 from histodg.deploy.model import Model
 from histodg.errors import UserError
