@@ -19,6 +19,7 @@ import numpy as np
 import PIL.Image
 import tifffile
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.bench_workspace import Bench
 from benchmarks.timing import take_turns
@@ -28,12 +29,14 @@ from histodg.deploy import Model, fit, load_model
 from histodg.deploy.prediction.command import predict
 from histodg.embedding.embedder import Embedder
 from histodg.models import resolve_backbone
+from histodg.models.inference import packed_linear
 from histodg.planning.specs import ResolvedMethod, plan_runs
 from histodg.runs.features import store_of
 from histodg.training.frozen.features import PatchFeatures
 from histodg.training.machine_use import MachineUse
 
 SIDE, PATCHES, PEER_TILES = 112, 640, 640
+PRODUCT_SIDE = 1024
 LIBRARIES = {
     "facebook/dinov2-small": "from transformers import Dinov2Model",
     "resnet18.a1_in1k": "import timm",
@@ -102,14 +105,41 @@ def patches(setup: Setup, backbone: str) -> None:
         "Embedding": embed,
         "predict": lambda _: predict(None, model, setup.loose),
     }
-    seconds = take_turns(contenders, 3)
-    plain = seconds.pop("plain")
+    contenders["products"] = _products(_work_of(network) * len(files), embedder.precision)
+    seconds = take_turns(contenders, 5)
+    plain, products = seconds.pop("plain"), seconds.pop("products")
     for work, ours in seconds.items():
         print(
             f"{work}, {backbone}: {len(files) / ours:.0f} patches a second, {plain / ours:.2f}× a "
             f"plain float32 loop's {len(files) / plain:.0f}",
             flush=True,
         )
+    print(
+        f"The limit, {backbone}: as many operations in large matrix products alone are "
+        f"{plain / products:.2f}× that loop",
+        flush=True,
+    )
+
+
+@torch.no_grad()
+def _work_of(network: torch.nn.Module) -> int:
+    """Counts the multiplications and additions that one patch takes."""
+    with FlopCounterMode(display=False) as counter:
+        network(torch.zeros(1, 3, SIDE, SIDE))
+    return counter.get_total_flops()
+
+
+def _products(operations: int, precision: torch.dtype) -> Callable[[int], object]:
+    """Returns a job of so many operations, in the fastest matrix product that histodg has."""
+    layer = packed_linear(torch.nn.Linear(PRODUCT_SIDE, PRODUCT_SIDE, dtype=precision))
+    rows = torch.rand(PRODUCT_SIDE, PRODUCT_SIDE, dtype=precision)
+
+    @torch.no_grad()
+    def multiply(_: int) -> None:
+        for _ in range(round(operations / (2 * PRODUCT_SIDE**3))):
+            layer(rows)
+
+    return multiply
 
 
 def _write_slide(path: Path, files: list[Path], tiles: int) -> int:

@@ -28,7 +28,7 @@ IN_BFLOAT16 = pytest.mark.skipif(not inference.cpu_has_bfloat16(), reason="needs
 def large(monkeypatch):
     """Every network counts as large, and a pass takes four of the images."""
     monkeypatch.setattr(inference, "LEAST_WEIGHTS", 0)
-    monkeypatch.setattr(inference, "PIXELS_IN_CACHE", 4 * 32**2)
+    monkeypatch.setattr(inference, "PLANE_BYTES", 16 * 32**2)
 
 
 def backbone_of(kind, folder):

@@ -16,6 +16,7 @@ from pydantic import BaseModel
 from scipy.special import stdtrit
 from torch import Tensor
 
+IMAGES_IN_CACHE = 16
 COMPONENTS = 32
 SAMPLES_PER_COMPONENT = 4
 FALSE_ALARMS = 0.01
@@ -121,11 +122,13 @@ class ShiftDetector:
 
 def appearance(pixels: Tensor) -> Tensor:
     """Describes the colour, contrast and sharpness of each of N × H × W × 3 bytes."""
-    red, green, blue = pixels.float().unbind(3)
+    if pixels.is_cpu and len(pixels) > IMAGES_IN_CACHE:
+        return torch.cat([appearance(part) for part in pixels.split(IMAGES_IN_CACHE)])
+    red, green, blue = pixels.permute(3, 0, 1, 2).contiguous().float()
     planes = torch.stack([(red + green + blue) / 3, red - green, blue - (red + green) / 2], 1)
-    variances, means = torch.var_mean(planes, (2, 3))
-    planes = planes - means[..., None, None]
-    variances = variances + 1
+    means = planes.mean((2, 3))
+    planes -= means[..., None, None]
+    variances = planes.square().mean((2, 3)) + 1
     hues = (planes[:, 1:] * planes[:, :1]).mean((2, 3)) / variances[:, :1]
     grain = [
         ((planes[..., step:] - planes[..., :-step]).square().mean((2, 3)) + 1) / variances

@@ -2,14 +2,18 @@
 
 import copy
 from collections.abc import Callable
+from functools import cache
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
 
+Forward = Callable[[Tensor], Tensor]
+
 LEAST_WEIGHTS = 5_000_000
 """A smaller network gains nothing from 16 bits or from a copy, as its time goes elsewhere."""
-PIXELS_IN_CACHE = 64 * 112**2
-"""A pass takes about this many pixels, so that each layer finds its input in the CPU's cache."""
+PLANE_BYTES = 32 * 112**2 * 4
+"""A pass takes so many bytes of each colour, so that a layer finds its input in the CPU's cache."""
 CHECKED_IMAGES, LEAST_COSINE = 4, 0.99
 
 
@@ -32,23 +36,33 @@ def agree(fast: Tensor, exact: Tensor) -> bool:
     return bool(((cosines >= LEAST_COSINE) | (fast == exact).all(1)).all())
 
 
-class _PackedLinear(nn.Module):
-    """Computes a linear layer by oneDNN, whose weights are laid out once for its kernels."""
-
-    def __init__(self, layer: nn.Linear) -> None:
-        super().__init__()
-        # A parent may ask for the weight's type, or multiply by it itself.
-        self.weight, self.bias = layer.weight, layer.bias
-        self._packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), 1024)
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        outputs: Tensor = torch.ops.mkldnn._linear_pointwise(
-            inputs, self._packed, self.bias, "none", [], ""
-        )
-        return outputs
+def packed_linear(layer: nn.Linear) -> Forward:
+    """Computes a linear layer by oneDNN, with its weights laid out once for those kernels."""
+    weight, bias = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), 1024), layer.bias
+    return lambda inputs: torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
 
 
-def fast_copy(network: nn.Module, precision: torch.dtype) -> Callable[[Tensor], Tensor]:
+def packed_convolution(layer: nn.Conv2d) -> Forward:
+    """Does the same for a convolution, whose best layout depends on the size of its input."""
+    weight, bias = layer.weight.detach(), layer.bias
+    geometry = layer.padding, layer.stride, layer.dilation, layer.groups
+
+    @cache
+    def packed(shape: tuple[int, ...]) -> Any:
+        return torch.ops.mkldnn._reorder_convolution_weight(weight, *geometry, [32, *shape])
+
+    return lambda inputs: torch.ops.mkldnn._convolution_pointwise(
+        inputs, packed(inputs.shape[1:]), bias, *geometry, "none", [], ""
+    )
+
+
+def _is_plain_convolution(layer: nn.Module) -> TypeGuard[nn.Conv2d]:
+    """Other subclasses than histodg's own may pad or standardize in their own way."""
+    is_known = type(layer) is nn.Conv2d or hasattr(layer, "fold_norm")
+    return is_known and layer.padding_mode == "zeros" and not isinstance(layer.padding, str)
+
+
+def fast_copy(network: nn.Module, precision: torch.dtype) -> Forward:
     """Returns the network with BatchNorm folded, and its weights packed and in `precision`."""
     # The copy shares the memory of every weight that it does not fold, cast or pack.
     shared = {id(weight): nn.Parameter(weight.detach(), False) for weight in network.parameters()}
@@ -57,14 +71,16 @@ def fast_copy(network: nn.Module, precision: torch.dtype) -> Callable[[Tensor], 
         if fold := getattr(layer, "fold_norm", None):
             fold()
     fast.to(precision, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    for parent in list(fast.modules()) if torch.backends.mkldnn.is_available() else ():
-        for name, layer in parent.named_children():
-            if type(layer) is nn.Linear:
-                setattr(parent, name, _PackedLinear(layer))
+    for layer in fast.modules() if torch.backends.mkldnn.is_available() else ():
+        # The layer itself stays, as its parent may read its weight or its other attributes.
+        if type(layer) is nn.Linear:
+            vars(layer)["forward"] = packed_linear(layer)
+        elif _is_plain_convolution(layer):
+            vars(layer)["forward"] = packed_convolution(layer)
 
     def run(images: Tensor) -> Tensor:
         images = images.to(precision, memory_format=torch.channels_last)
-        count = max(1, PIXELS_IN_CACHE // images.shape[-1] ** 2)
+        count = max(1, PLANE_BYTES // (images.shape[-1] ** 2 * precision.itemsize))
         return torch.cat([fast(part) for part in images.split(count)]).float()
 
     return run
