@@ -30,7 +30,8 @@ from histodg.deploy.prediction.command import predict
 from histodg.embedding.embedder import Embedder
 from histodg.models import resolve_backbone
 from histodg.models.inference import packed_linear
-from histodg.planning.specs import ResolvedMethod, plan_runs
+from histodg.planning.resolved import ResolvedMethod
+from histodg.planning.specs import plan_runs
 from histodg.runs.features import store_of
 from histodg.training.frozen.features import PatchFeatures
 from histodg.training.machine_use import MachineUse
@@ -126,7 +127,7 @@ def _work_of(network: torch.nn.Module) -> int:
     """Counts the multiplications and additions that one patch takes."""
     with FlopCounterMode(display=False) as counter:
         network(torch.zeros(1, 3, SIDE, SIDE))
-    return counter.get_total_flops()
+    return int(counter.get_total_flops())
 
 
 def _products(operations: int, precision: torch.dtype) -> Callable[[int], object]:

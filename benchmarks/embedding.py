@@ -24,7 +24,8 @@ from histodg._util.parallel import available_cores
 from histodg.algorithms.distributed import World
 from histodg.algorithms.precision import features_in
 from histodg.embedding.embedder import Embedder
-from histodg.planning.specs import ResolvedMethod, plan_runs
+from histodg.planning.resolved import ResolvedMethod
+from histodg.planning.specs import plan_runs
 from histodg.runs.features import store_of
 from histodg.shards.index import Location, read_index
 from histodg.shards.reader import open_reader

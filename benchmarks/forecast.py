@@ -117,7 +117,7 @@ def leave_each_site_out(study: Study, dataset: str, method: str) -> list[bool]:
     report = study.report(datasets=dataset, algorithms=method)
     results, evidence = report.results, report.chapters[0].verdict.evidence
     metric = results.main_metric
-    sized = {site: size for site, size in results.sizes(dataset, metric).items() if size}
+    sized = {site: size for site, size in results.sites.sizes(dataset, metric).items() if size}
     tallies = [list(evidence.tallies[method, site].values()) for site in sized]
     scores = np.array([[tally.score(metric) for tally in own] for own in tallies]).T
     variances = np.array([[tally.variance(metric) for tally in own] for own in tallies]).T

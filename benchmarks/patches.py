@@ -19,7 +19,7 @@ from histodg._util.images import decode, encode
 from histodg.stain.augmenters import StainAug
 from histodg.stain.estimate import estimate_stains
 from histodg.stain.normalizers import Macenko, read_reference
-from histodg.training.augmentation.protocol import augment
+from histodg.training.augmentation.protocol import Draws
 
 SIDE = 224
 ROUNDS = 7
@@ -56,7 +56,7 @@ def loading(images: Sequence[Any]) -> None:
     jpegs, random = [encode(image, 75) for image in images], np.random.default_rng(0)
     recipe = transforms.Compose([*pil_augmentation(SIDE), transforms.PILToTensor()])
     contenders = {
-        "histodg": lambda n: augment(decode(jpegs[n]), random, 0.75, True),
+        "histodg": lambda n: Draws.make(random, SIDE, 0.75, True).apply(decode(jpegs[n])),
         "PIL": lambda n: recipe(PIL.Image.open(io.BytesIO(jpegs[n]))),
     }
     compare("Decode and augment", len(jpegs), contenders)

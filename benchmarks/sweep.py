@@ -29,19 +29,20 @@ from scipy.special import expit
 from histodg._util.git import git
 from histodg._util.yaml_text import edit_params
 from histodg.dataset import SMALL_SUFFIX, DatasetInfo
+from histodg.planning.applicability import resolve_methods
 from histodg.planning.folds import plan_folds
-from histodg.planning.specs import plan_runs, resolve_methods, runs_of
+from histodg.planning.specs import plan_runs, runs_of
 from histodg.runs.predictions import read_predictions, score, write_predictions
 from histodg.runs.record import (
     Checkpoint,
     Environment,
     Plan,
     RunRecord,
-    RunSpec,
     Scores,
     Timings,
     best_checkpoint,
 )
+from histodg.runs.spec import RunSpec
 from histodg.runs.store import StoredRun
 from histodg.shards.index import Description
 from histodg.sources.paper.datasets import DATASETS

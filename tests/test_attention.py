@@ -16,7 +16,7 @@ from histodg.deploy import fit, load_model, predict_slide
 from histodg.deploy.prediction.attention import AttentionMap
 from histodg.deploy.prediction.command import predict
 from histodg.embedding.slides import SlideBags
-from histodg.planning.specs import ResolvedMethod
+from histodg.planning.resolved import ResolvedMethod
 from histodg.shards.bags import BagReader
 from histodg.sources.slides import tiles as slide_tiles
 from histodg.workspace.template import create_workspace

@@ -17,7 +17,8 @@ from histodg.errors import UserError
 from histodg.models import resolve_backbone
 from histodg.models.resolve import SSL_MEAN
 from histodg.models.timm_models import speed_up_convolutions
-from histodg.planning.specs import check_settings, plan_runs
+from histodg.planning.checks import check_settings
+from histodg.planning.specs import plan_runs
 from histodg.training.runner import Runner
 
 

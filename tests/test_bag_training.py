@@ -14,8 +14,8 @@ from histodg.algorithms import ALGORITHMS
 from histodg.algorithms.distributed import World, on_cpu_ranks
 from histodg.errors import UserError
 from histodg.planning.applicability import inapplicable_reasons
-from histodg.planning.resolved import NEEDS_IMAGES
 from histodg.planning.specs import plan_features, plan_runs
+from histodg.runs.obstacles import NEEDS_IMAGES
 from histodg.runs.store import StoredRun
 from histodg.shards.splits import split_bags
 from histodg.shards.streaming import Cache, StreamingReader

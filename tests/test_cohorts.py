@@ -139,7 +139,7 @@ def test_a_tiny_site_weighs_little_and_tiny_test_sites_are_only_scored(study, co
     settings = packed(study, "external", cohort)
     sites = ["fifth", "few", "one", "second", "two"]
     report = trained(study, settings, algorithms=["ERM"], **{"domains.test": sites})
-    scores, weights = scores_of(report), report.results.weights("external", "auroc")
+    scores, weights = scores_of(report), report.results.sites.weights("external", "auroc")
     assert set(scores.index) == {*sites, "average", "overall", "pooled"} and np.isnan(scores["one"])
     assert weights["second"] > 4 * weights["few"]
     assert scores["overall"] == pytest.approx(

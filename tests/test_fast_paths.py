@@ -15,7 +15,8 @@ from histodg.models import inference, resolve_backbone
 from histodg.models.pooling import POOLINGS
 from histodg.models.probe import probe_encoder
 from histodg.models.timm_models import wrap
-from histodg.planning.specs import ResolvedMethod, plan_runs
+from histodg.planning.resolved import ResolvedMethod
+from histodg.planning.specs import plan_runs
 from histodg.sweep.leases import Devices
 from histodg.training.machine_use import MachineUse
 from histodg.training.runner import Runner

@@ -17,7 +17,8 @@ from small import TINY
 from histodg._util.files import file_digest
 from histodg._util.yaml_text import apply_changes, read_yaml
 from histodg.config import Settings, parse_settings
-from histodg.planning.specs import ResolvedMethod, plan_features, plan_runs
+from histodg.planning.resolved import ResolvedMethod
+from histodg.planning.specs import plan_features, plan_runs
 from histodg.plugins import load_plugins, reload_plugins
 from histodg.shards.index import Location, read_description
 from histodg.shards.pack import pack_dataset

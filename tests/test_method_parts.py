@@ -17,8 +17,9 @@ from histodg.config import parse_settings
 from histodg.errors import UserError
 from histodg.planning.applicability import inapplicable_reasons
 from histodg.planning.methods import Method
+from histodg.planning.resolved import ResolvedMethod
 from histodg.planning.robust import describe_recipe
-from histodg.planning.specs import ResolvedMethod, plan_runs
+from histodg.planning.specs import plan_runs
 from histodg.runs.predictions import probabilities_of, read_predictions
 from histodg.runs.store import StoredRun
 from histodg.training.history import History

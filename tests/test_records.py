@@ -5,7 +5,8 @@ from small import REPOSITORY, settings_with, train
 from small_vits import write_vit
 
 from histodg.errors import UserError
-from histodg.planning.specs import check_settings, plan_runs
+from histodg.planning.checks import check_settings
+from histodg.planning.specs import plan_runs
 from histodg.runs.record import RunRecord
 from histodg.runs.store import StoredRun
 

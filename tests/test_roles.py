@@ -15,8 +15,9 @@ from histodg.deploy import fit
 from histodg.errors import UserError
 from histodg.migrations.runs import RULES_OF_TWO_DOMAINS
 from histodg.planning.applicability import inapplicable_reasons
+from histodg.planning.checks import check_settings
 from histodg.planning.folds import plan_folds, roles_of
-from histodg.planning.specs import check_settings, plan_features, plan_runs
+from histodg.planning.specs import plan_features, plan_runs
 from histodg.runs.predictions import score
 from histodg.runs.store import StoredRun
 from histodg.sources.simulator import Simulator

@@ -11,8 +11,10 @@ from histodg.config import Settings, load_settings
 from histodg.dataset import Recipe
 from histodg.errors import UserError
 from histodg.hyperparameters import draw_values
+from histodg.planning.checks import check_settings
 from histodg.planning.methods import Method
-from histodg.planning.specs import ResolvedMethod, check_settings, plan_runs
+from histodg.planning.resolved import ResolvedMethod
+from histodg.planning.specs import plan_runs
 
 
 def test_params_yaml_lists_every_setting_so_that_dvc_can_set_it():

@@ -20,7 +20,8 @@ from histodg.embedding.embedder import frozen_backbone
 from histodg.embedding.slides import SlideBags
 from histodg.embedding.store import are_features_intact
 from histodg.errors import UserError
-from histodg.planning.specs import ResolvedMethod, plan_features, plan_runs
+from histodg.planning.resolved import ResolvedMethod
+from histodg.planning.specs import plan_features, plan_runs
 from histodg.runs.features import EmbeddingStats, export_features, store_of
 from histodg.shards.bags import BagReader
 from histodg.shards.streaming import open_or_stream

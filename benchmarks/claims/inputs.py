@@ -14,6 +14,7 @@ from histodg.runs import record
 from histodg.runs.collection import Gathered
 from histodg.runs.fold import Roles
 from histodg.runs.predictions import score
+from histodg.runs.spec import CodeStamp, DataStamp, Protocol, RunSpec
 from histodg.targets import Floats
 from histodg.targets.classes import CLASS_MEASURES, Labels
 
@@ -39,7 +40,7 @@ class Runs:
         self.positive, self._roles = 1 if classes == 2 else None, roles
         self._records: list[record.RunRecord] = []
         self._tables: dict[str, pd.DataFrame] = {}
-        self._data = record.DataStamp(
+        self._data = DataStamp(
             fingerprint="simulated",
             variant="original",
             variant_version="1",
@@ -64,7 +65,7 @@ class Runs:
         assert best is not None
         probabilities32 = probabilities.astype(np.float32)
         best.held_out = {domain: {"all": score(labels, probabilities32, self.positive)}}
-        protocol = record.Protocol(
+        protocol = Protocol(
             backbone="simulated",
             steps=len(checkpoints),
             eval_every=1,
@@ -74,7 +75,7 @@ class Runs:
             smallest_crop=1,
             rotate=False,
         )
-        spec = record.RunSpec(
+        spec = RunSpec(
             dataset="simulated",
             method="ERM",
             held_out=[domain],
@@ -84,7 +85,7 @@ class Runs:
             hparams={},
             protocol=protocol,
             data=self._data,
-            code=record.CodeStamp(training=1, method="simulated"),
+            code=CodeStamp(training=1, method="simulated"),
         )
         machine = record.Environment(commit=None, versions={}, device="", processes=1, threads=1)
         self._records.append(

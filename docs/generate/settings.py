@@ -64,6 +64,7 @@ def _rows(prefix: str, section: BaseModel) -> Iterator[list[str]]:
             continue
         assert meaning, f"{prefix}{name} needs a docstring in {Settings.__module__}"
         if choices := _choices(field.annotation):
+            choices = [True, False, *choices] if bool in get_args(field.annotation) else choices
             meaning += f" One of {', '.join(map(_typed, choices))}."
         value = None if prefix + name in NULLABLE else value
         values = ["", ""] if isinstance(value, dict) else [_typed(value), _typed(field.default)]

@@ -98,7 +98,7 @@ class Blender:
     def mixture(self, candidates: Sequence[str], domains: Sequence[str]) -> Mixture:
         """Makes the blend that the held-out predictions on these domains call for."""
         results, dataset, metric = self._results, self._dataset, self._results.main_metric
-        weights = {d: w for d, w in results.weights(dataset, metric).items() if d in domains}
+        weights = {d: w for d, w in results.sites.weights(dataset, metric).items() if d in domains}
         merit = results.scale(dataset).merit
         merits = [
             [merit(results.scores(dataset, method, d, metric).mean or 0) for d in weights]

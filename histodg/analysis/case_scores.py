@@ -32,7 +32,7 @@ Labels = NDArray[np.int64]
 Probabilities = NDArray[np.floating]
 
 
-def number_patients(groups: "pd.Series[str]") -> Labels:
+def number_known_patients(groups: "pd.Series[str]") -> Labels:
     """Numbers each sample's patient from 0.
 
     All samples of unknown patients share one number, because they might all be one patient's.

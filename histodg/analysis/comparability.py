@@ -20,7 +20,8 @@ from histodg.analysis.facets import facets_of
 from histodg.errors import UserError
 from histodg.hyperparameters import Value
 from histodg.runs.collection import Batch, Gathered
-from histodg.runs.record import RunRecord, RunSpec
+from histodg.runs.record import RunRecord
+from histodg.runs.spec import RunSpec
 
 FOLLOWS = {
     "backbone": ("hparams.*",),

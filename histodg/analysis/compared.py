@@ -11,7 +11,8 @@ from histodg.errors import UserError, unknown
 from histodg.hyperparameters import Value
 from histodg.migrations.runs import guess_components
 from histodg.runs.collection import Gathered
-from histodg.runs.record import RunRecord, RunSpec
+from histodg.runs.record import RunRecord
+from histodg.runs.spec import RunSpec
 
 PROTOCOL_FIELDS = {
     "train.backbone": "backbone",

@@ -129,7 +129,7 @@ class _NamedPanel:
         self, results: Results, dataset: str, evidence: Evidence, baseline: str | Mapping[str, str]
     ) -> None:
         metric, trials = results.main_metric, results.trials(dataset)
-        weights, self.scale = results.weights(dataset, metric), results.scale(dataset)
+        weights, self.scale = results.sites.weights(dataset, metric), results.scale(dataset)
         self.domains = list(weights)
         self.screened_out = set(results.screened_out(dataset))
         self.entrants = list(dict.fromkeys([*results.methods(dataset), *sorted(self.screened_out)]))
@@ -157,7 +157,7 @@ class _NamedPanel:
             by_domain = [results.scores(dataset, method, d, metric).by_trial for d in self.domains]
             for trial in self.averages[method].by_trial:
                 scores[row, trials.index(trial)] = [by_trial[trial] for by_trial in by_domain]
-        answer = results.constant_answer(dataset, metric) or 0
+        answer = results.sites.constant_answer(dataset, metric) or 0
         groups = evidence.groups(list(self.row), trials, weights, self.scale, scores, answer)
         scores *= self.scale.merit(1)
         self.panel = Panel(
@@ -166,7 +166,10 @@ class _NamedPanel:
             **panel_design(results, dataset, weights),
             intervals=not self.limits.withheld,
         )
-        chance, levels = results.chance(dataset, None, metric), results.chances(dataset, metric)
+        chance, levels = (
+            results.sites.chance(dataset, None, metric),
+            results.sites.chances(dataset, metric),
+        )
         self.chance = None if chance is None else self.scale.merit(chance)
         self._levels = np.array([self.scale.merit(levels.get(d, np.nan)) for d in self.domains])
 

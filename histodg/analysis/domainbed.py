@@ -11,17 +11,8 @@ from histodg._util.files import digest, file_digest
 from histodg._util.progress import progress
 from histodg.errors import UserError
 from histodg.runs.collection import Gathered
-from histodg.runs.record import (
-    Checkpoint,
-    CodeStamp,
-    DataStamp,
-    Environment,
-    Protocol,
-    RunRecord,
-    RunSpec,
-    Scores,
-    Timings,
-)
+from histodg.runs.record import Checkpoint, Environment, RunRecord, Scores, Timings
+from histodg.runs.spec import CodeStamp, DataStamp, Protocol, RunSpec
 
 RESULTS_FILE = "results.jsonl"
 

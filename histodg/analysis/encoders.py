@@ -15,7 +15,7 @@ from histodg.analysis.results import Results
 from histodg.analysis.summaries import Scale
 from histodg.analysis.tallies import Tally
 from histodg.analysis.verdict import Verdict
-from histodg.runs.record import RunSpec
+from histodg.runs.spec import RunSpec
 
 NEARLY_ALL = 0.9
 
@@ -141,7 +141,7 @@ def _compare(results: Results, family: list[Verdict]) -> Encoders | None:
             scores[number, :, column] = [by_trial[trial] for trial in trials]
             evidence.tallies[str(number), domain] = verdict.evidence.tallies[row, domain]
     names = [str(number) for number in range(len(places))]
-    scale, weights = family[0].comparison.scale, results.weights(family[0].dataset, metric)
+    scale, weights = family[0].comparison.scale, results.sites.weights(family[0].dataset, metric)
     groups = evidence.groups(names, trials, weights, scale, scores)
     panel = Panel(
         scores * scale.merit(1), groups, **panel_design(results, family[0].dataset, weights)

@@ -15,7 +15,8 @@ from histodg._util.files import digest
 from histodg.analysis.compared import names_its_backbone, own_input, recipe_of, value_text
 from histodg.hyperparameters import Value
 from histodg.migrations.runs import guess_components
-from histodg.runs.record import BACKBONE, Components, RunRecord, RunSpec
+from histodg.runs.record import BACKBONE, Components, RunRecord
+from histodg.runs.spec import RunSpec
 
 MAY_DIFFER = ("dataset", "method", "data.variant", "held_out", "tunes_blend", "draw", "trial")
 """These say which cell of the table a run belongs to."""

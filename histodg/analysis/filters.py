@@ -10,7 +10,8 @@ from histodg.analysis.roster import RUN_NAME
 from histodg.errors import UserError, unknown
 from histodg.hyperparameters import Value
 from histodg.runs.collection import Gathered
-from histodg.runs.record import RunRecord, RunSpec
+from histodg.runs.record import RunRecord
+from histodg.runs.spec import RunSpec
 
 
 def as_recorded(name: str, recorded: Collection[str], kind: str) -> str:

@@ -61,7 +61,7 @@ def analyse_sites(
 ) -> tuple[dict[str, float], MetaAnalysis] | None:
     """Returns each scored site's mean, and their analysis. None without a whole trial's tallies."""
     metric = results.main_metric
-    sizes = {site: size for site, size in results.sizes(dataset, metric).items() if size}
+    sizes = {site: size for site, size in results.sites.sizes(dataset, metric).items() if size}
     tallies = [evidence.tallies[method, site] for site in sizes]
     trials = [t for t in results.trials(dataset) if all(t in by_trial for by_trial in tallies)]
     if not (sizes and trials):

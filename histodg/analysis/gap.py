@@ -15,7 +15,8 @@ from histodg.analysis.selection import Pick
 from histodg.analysis.summaries import Scale
 from histodg.analysis.variance import Variance
 from histodg.config import Metric
-from histodg.runs.record import Checkpoint, RunSpec, Scores
+from histodg.runs.record import Checkpoint, Scores
+from histodg.runs.spec import RunSpec
 from histodg.targets import MEASURES, Floats, mean_defined
 
 Cause = Literal["threshold", "signal", "both"]
@@ -117,7 +118,7 @@ def _fall(
     if metric not in results.recorded:
         return None
     trials, scale = results.trials(dataset), results.scale(dataset, metric)
-    domains = {domain: domain for domain in results.defined(dataset, metric)}
+    domains = {domain: domain for domain in results.sites.defined(dataset, metric)}
     if dealt := results.specs[dataset].dealing:
         evidence, domains = _by_fold(results, dataset, evidence, method, metric)
     if not domains:

@@ -8,19 +8,16 @@ from functools import partial
 from pathlib import Path
 from statistics import fmean
 
-import numpy as np
-
 from histodg.analysis import ensembles
 from histodg.analysis.blend import BLEND, Blender
 from histodg.analysis.roster import Roster
 from histodg.analysis.selection import Pick, Selector, select
+from histodg.analysis.sites import Sites
 from histodg.analysis.summaries import (
     Column,
     Scale,
     Subgroup,
     Summary,
-    effective_sizes,
-    precision_weights,
 )
 from histodg.analysis.tallies import ClassTally, Tally
 from histodg.analysis.tally_store import TallyStore
@@ -29,7 +26,7 @@ from histodg.errors import UserError
 from histodg.runs.collection import Gathered
 from histodg.runs.fold import NO_ORACLE_IN_FOLDS
 from histodg.runs.record import Checkpoint
-from histodg.targets import MEASURES, Classes, Floats, mean_defined
+from histodg.targets import MEASURES, mean_defined
 
 _ScoreOf = Callable[[Pick], float | None]
 
@@ -52,16 +49,6 @@ class TrialScores:
         if (mean := self.mean) is None or len(self.by_trial) < 2:
             return None
         return math.hypot(*(value - mean for value in self.by_trial.values())) / len(self.by_trial)
-
-
-@dataclass(frozen=True)
-class _Sites:
-    """What a dataset's domains are like under one measure, whatever the method."""
-
-    constants: dict[str, Floats | None]
-    """This gives each constant answer's score, if known, in each domain that has a score."""
-    sizes: dict[str, float]
-    """The effective size of each of those, or nothing if the runs did not count their samples."""
 
 
 class Results(Roster):
@@ -104,38 +91,8 @@ class Results(Roster):
             self.metrics.insert(0, "accuracy")
         self._picks: dict[tuple[str, str, str, Metric], dict[int, Pick]] = {}
         self._scores: dict[tuple[str, str, Column, Metric], TrialScores] = {}
-        self._sites: dict[tuple[str, Metric], _Sites] = {}
-        for target in targets:
-            target.require_measure(self.main_metric)
-            target.require_measure(self.asked_to_select(self.main_metric))
-        if imported and self.main_metric not in self.recorded:
-            raise UserError(
-                f"The runs have neither {MEASURES[self.main_metric].title} nor predictions. "
-                f"Choose --metric {' or '.join(self.recorded)}."
-            )
-        if settings.selection == "oracle" and any(
-            s.roles and s.roles.test for s in self.specs.values()
-        ):
-            raise UserError(
-                "Oracle selection would choose by the test domains, and these runs have "
-                "domains.test to rule that out. Use --selection training-domain."
-            )
-        if settings.selection == "oracle" and any(spec.dealing for spec in self.specs.values()):
-            raise UserError(NO_ORACLE_IN_FOLDS)
-        if self._cross_validates:
-            self._require_extra_runs()
-        if imported and (self.by_group or settings.ensemble):
-            raise UserError("These runs have no predictions. Leave out --by and --ensemble.")
-        if settings.ensemble == "methods" and compared:
-            raise UserError(
-                f"A blend needs one value of {compared[0]}. Choose it with --where, or leave out "
-                "--ensemble methods."
-            )
-        if settings.ensemble in ("trials", "methods") and settings.selection == "oracle":
-            raise UserError(
-                "Under oracle selection each trial has seen samples that the others are scored "
-                "on, so trials make no ensemble. Use --ensemble draws, or another --selection."
-            )
+        self.sites = Sites(self)
+        self._require_reportable()
         self.blenders: dict[str, Blender] = {}
         for dataset in self.datasets:
             if settings.ensemble == "methods":
@@ -156,7 +113,7 @@ class Results(Roster):
         measure = MEASURES[metric or self.main_metric]
         if measure.higher_is_better:
             return Scale(measure)
-        return Scale(measure, self.chance(dataset, None, measure.name) or 1)
+        return Scale(measure, self.sites.chance(dataset, None, measure.name) or 1)
 
     def members(self, dataset: str) -> int:
         """The number of runs in an ensemble, or of each method's in a blend."""
@@ -199,6 +156,41 @@ class Results(Roster):
             return self.blenders[dataset].candidates[0]
         return super().single(dataset, row)
 
+    def _require_reportable(self) -> None:
+        """Refuses settings under which these runs make no honest table."""
+        settings, imported, compared = self.settings, self.imported, self.compared
+        for target in (spec.data.target for spec in self.specs.values()):
+            target.require_measure(self.main_metric)
+            target.require_measure(self.asked_to_select(self.main_metric))
+        if imported and self.main_metric not in self.recorded:
+            raise UserError(
+                f"The runs have neither {MEASURES[self.main_metric].title} nor predictions. "
+                f"Choose --metric {' or '.join(self.recorded)}."
+            )
+        if settings.selection == "oracle" and any(
+            s.roles and s.roles.test for s in self.specs.values()
+        ):
+            raise UserError(
+                "Oracle selection would choose by the test domains, and these runs have "
+                "domains.test to rule that out. Use --selection training-domain."
+            )
+        if settings.selection == "oracle" and any(spec.dealing for spec in self.specs.values()):
+            raise UserError(NO_ORACLE_IN_FOLDS)
+        if self._cross_validates:
+            self._require_extra_runs()
+        if imported and (self.by_group or settings.ensemble):
+            raise UserError("These runs have no predictions. Leave out --by and --ensemble.")
+        if settings.ensemble == "methods" and compared:
+            raise UserError(
+                f"A blend needs one value of {compared[0]}. Choose it with --where, or leave out "
+                "--ensemble methods."
+            )
+        if settings.ensemble in ("trials", "methods") and settings.selection == "oracle":
+            raise UserError(
+                "Under oracle selection each trial has seen samples that the others are scored "
+                "on, so trials make no ensemble. Use --ensemble draws, or another --selection."
+            )
+
     def _require_extra_runs(self) -> None:
         if any(run.spec.serves_selection_only for run in self.records):
             return
@@ -225,7 +217,7 @@ class Results(Roster):
             return self
         other = copy.copy(self)
         other.settings = self.settings.model_copy(update={"by": "sample"})
-        other._scores, other._sites = {}, {}
+        other._scores, other.sites = {}, Sites(other)
         return other
 
     def asked_to_select(self, shown: Metric) -> Metric:
@@ -319,119 +311,6 @@ class Results(Roster):
             if (rows := self.confusion(pick))
         )
 
-    def _describe(self, dataset: str, metric: Metric) -> _Sites:
-        if (dataset, metric) in self._sites:
-            return self._sites[dataset, metric]
-        constants, samples = {}, {}
-        for domain in self.domains[dataset]:
-            picks = [
-                pair
-                for method in self.rows(dataset)
-                if method not in self.ensembles
-                for pair in self.picks(dataset, method, domain, metric).items()
-            ]
-            by_trial: dict[int, Floats] = {}
-            for trial, pick in picks:
-                if trial not in by_trial and (found := self._constants(pick, metric)) is not None:
-                    by_trial[trial] = found
-            scores = np.mean(list(by_trial.values()), 0) if by_trial else None
-            if scores is None or not np.isnan(scores).any():
-                constants[domain] = scores
-                samples[domain] = self._samples([pick for _, pick in picks])
-        sizes = {}
-        if known := [found for found in samples.values() if found]:
-            counts, patients = zip(*known, strict=True)
-            target = self.specs[dataset].data.target
-            effective = effective_sizes(target, metric, counts, patients, self.by_group).tolist()
-            sizes = dict(zip(samples, effective, strict=True)) if len(known) == len(samples) else {}
-        self._sites[dataset, metric] = _Sites(constants, sizes)
-        return self._sites[dataset, metric]
-
-    def _constants(self, pick: Pick, metric: Metric) -> Floats | None:
-        """Scores each constant answer on a pick's samples. It is NaN where that is undefined."""
-        if not isinstance(target := pick.record.spec.data.target, Classes):
-            if self.by_group and (tally := self.tally(pick)):
-                without = tally.constant_without_each(metric, 0)
-                level = (
-                    np.nanmean(without)
-                    if np.isfinite(without).any()
-                    else pick.scores.chance[metric]
-                )
-                return np.array([np.nan if math.isnan(tally.score(metric)) else level], float)
-            return np.array([pick.scores.chance[metric]], float)
-        rows, measure = self.confusion(pick), target.class_measure(metric)
-        return measure.of_constants([sum(row) for row in rows], target.positive) if rows else None
-
-    def _samples(self, picks: Sequence[Pick]) -> tuple[list[int], int | None] | None:
-        """Counts a domain's samples by stratum, and its patients. Older records lack the latter."""
-        for pick in sorted(picks, key=lambda pick: pick.scores.patients is None):
-            if counts := pick.scores.strata:
-                return counts, pick.scores.patients
-            if rows := self.confusion(pick):
-                return [sum(row) for row in rows], None
-        return None
-
-    def defined(self, dataset: str, metric: Metric) -> list[str]:
-        """Lists the domains that are not known to lack what the measure needs, such as a class."""
-        return list(self._describe(dataset, metric).constants)
-
-    def sizes(self, dataset: str, metric: Metric) -> dict[str, float]:
-        """Gives the effective size of each domain in which the measure is defined, if known."""
-        return self._describe(dataset, metric).sizes
-
-    def weights(self, dataset: str, metric: Metric, column: Column = None) -> dict[str, float]:
-        """Gives each domain's share of a summary. One that has no share is left out."""
-        if isinstance(column, str):
-            return {column: 1}
-        sites = self._describe(dataset, metric)
-        if (column or self.summary) is Summary.OVERALL and sites.sizes:
-            shares = precision_weights(np.array(list(sites.sizes.values()))).tolist()
-            return {d: share for d, share in zip(sites.sizes, shares, strict=True) if share}
-        return dict.fromkeys(sites.constants, 1 / max(len(sites.constants), 1))
-
-    def is_defined(self, dataset: str, column: Column, metric: Metric) -> bool:
-        """Tells whether any run could give a score here. Pooled samples are taken to."""
-        constants = self._describe(dataset, metric).constants
-        if isinstance(column, str):
-            return column in constants
-        is_pooled = column is Summary.POOLED or isinstance(column, Subgroup)
-        return is_pooled or bool(constants) or not self.domains[dataset]
-
-    def constant_answer(self, dataset: str, metric: Metric) -> int | None:
-        """Finds the class that is the best constant answer over all domains together.
-
-        A model does not know which domain a sample is from, so chance may not know it either.
-        """
-        constants = self._describe(dataset, metric).constants
-        known = [
-            weight * scores
-            for domain, weight in self.weights(dataset, metric).items()
-            if (scores := constants[domain]) is not None
-        ]
-        return int(np.sum(known, 0).argmax()) if known else None
-
-    def chance(self, dataset: str, column: Column, metric: Metric) -> float | None:
-        """Gives the score of the best constant answer."""
-        if column is Summary.POOLED or isinstance(column, Subgroup):
-            return MEASURES[metric].chance_level
-        levels = self.chances(dataset, metric)
-        weights = self.weights(dataset, metric, column)
-        if not weights or not weights.keys() <= levels.keys():
-            return None
-        return math.fsum(weight * levels[domain] for domain, weight in weights.items())
-
-    def chances(self, dataset: str, metric: Metric) -> dict[str, float]:
-        """Gives that answer's score in each domain where it is known."""
-        answer, constants = (
-            self.constant_answer(dataset, metric),
-            self._describe(dataset, metric).constants,
-        )
-        return {
-            d: float(each[answer])
-            for d, each in constants.items()
-            if each is not None and answer is not None
-        }
-
     def scores(self, dataset: str, method: str, column: Column, shown: Metric) -> TrialScores:
         """Gives the held-out scores. A summary is over the domains where the measure is defined."""
         if (key := (dataset, method, column, shown)) in self._scores:
@@ -444,9 +323,9 @@ class Results(Roster):
             score_of: _ScoreOf = partial(self.score, metric=shown)
             if self.spans_trials(method):
                 score_of = partial(ensembles.as_a_trial, score=score_of)
-            weights = self.weights(dataset, shown, column)
+            weights = self.sites.weights(dataset, shown, column)
             found = self._of_picks(dataset, method, weights, shown, score_of)
-            if not self.is_defined(dataset, column, shown):
+            if not self.sites.is_defined(dataset, column, shown):
                 # No further run would define it, so nothing is missing.
                 found = TrialScores(found.by_trial, complete=True)
         self._scores[key] = found
@@ -481,7 +360,7 @@ class Results(Roster):
             for domain, scores in checkpoint.validation.items()
             if (value := scores.of(metric)) != 0
             or domain not in self.domains[dataset]
-            or domain in self.defined(dataset, metric)
+            or domain in self.sites.defined(dataset, metric)
         )
 
     def _of_picks(

@@ -9,12 +9,9 @@ from histodg.analysis.compared import row_of
 from histodg.errors import UserError
 from histodg.migrations.runs import trained_on_one_domain
 from histodg.runs.collection import Gathered
-from histodg.runs.record import (
-    NEEDS_PIXELS,
-    NEEDS_TWO_DOMAINS,
-    RunRecord,
-    RunSpec,
-)
+from histodg.runs.obstacles import NEEDS_PIXELS, NEEDS_TWO_DOMAINS
+from histodg.runs.record import RunRecord
+from histodg.runs.spec import RunSpec
 
 FINE_TUNED = "fine-tuned"
 RUN_NAME = re.compile(r"([^/]+)/(.+)/([^/]+)-draw(\d+)-trial(\d+)")

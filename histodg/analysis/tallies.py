@@ -31,7 +31,7 @@ ROC_GRID = np.linspace(0, 1, 101)
 STAND_IN_GROUPS = 200
 """Patches of unknown group are dealt into this many, which is as good as one group each."""
 
-MEASURES = ("AUROC", "sensitivity", "specificity", "balanced accuracy", "calibration error")
+PROFILE_MEASURES = ("AUROC", "sensitivity", "specificity", "balanced accuracy", "calibration error")
 _OF_CLASSES = {**CLASS_MEASURES, KAPPA.name: KAPPA}
 _JACKKNIFED = sorted(_OF_CLASSES)
 
@@ -129,7 +129,7 @@ class ClassTally(Tally):
 
     @property
     def measures(self) -> dict[str, float]:
-        """The value of each of `MEASURES`, by its name."""
+        """The value of each of `PROFILE_MEASURES`, by its name."""
         truths = self.confusion.sum(1)
         false_alarms = self.confusion.sum(0) - self.confusion.diagonal()
         specificities = 1 - ratio(false_alarms, truths.sum() - truths)
@@ -142,7 +142,7 @@ class ClassTally(Tally):
             self.score("balanced_accuracy"),
             self.calibration_error,
         )
-        return dict(zip(MEASURES, values, strict=True))
+        return dict(zip(PROFILE_MEASURES, values, strict=True))
 
     def _reported(self, by_class: Floats) -> float:
         return float(known_mean(by_class) if self.positive is None else by_class[self.positive])

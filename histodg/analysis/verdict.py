@@ -164,7 +164,7 @@ def fair_picks(results: Results, dataset: str, methods: Sequence[str]) -> list[F
     Sites that were dealt into a fold go together, since one network scored them.
     """
     metric = results.main_metric
-    weights, merit = results.weights(dataset, metric), MEASURES[metric].merit
+    weights, merit = results.sites.weights(dataset, metric), MEASURES[metric].merit
     folds = results.folds(dataset) if results.specs[dataset].dealing else {d: [d] for d in weights}
     shares = {name: {d: weights[d] for d in own if d in weights} for name, own in folds.items()}
     totals = {name: sum(own.values()) for name, own in shares.items() if own}

@@ -7,10 +7,11 @@ from histodg.algorithms.distributed import join_world
 from histodg.auto.portfolio import Candidate
 from histodg.config import Settings
 from histodg.embedding.store import are_features_intact
-from histodg.planning.specs import ResolvedMethod, plan_features, plan_runs
+from histodg.planning.resolved import ResolvedMethod
+from histodg.planning.specs import plan_features, plan_runs
 from histodg.runs.features import EmbeddingStats
 from histodg.runs.finder import RunFinder
-from histodg.runs.record import RunSpec
+from histodg.runs.spec import RunSpec
 from histodg.sweep.estimate import cost_of
 from histodg.training.runner import Runner
 from histodg.workspace import Workspace

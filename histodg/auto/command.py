@@ -27,7 +27,8 @@ from histodg.errors import UserError
 from histodg.planning.applicability import resolve_methods
 from histodg.planning.checks import require_hyperparameters
 from histodg.planning.methods import Method
-from histodg.planning.specs import ResolvedMethod, plan_runs
+from histodg.planning.resolved import ResolvedMethod
+from histodg.planning.specs import plan_runs
 from histodg.plugins import reload_plugins
 from histodg.reporting.command import make_report
 from histodg.shards.current import current_index

@@ -18,10 +18,7 @@ from histodg.analysis.verdict import Verdict
 from histodg.deploy.card import NOT_USABLE, read_card
 from histodg.render.formats import printable
 from histodg.render.report import Report
-from histodg.runs.record import DataStamp
 from histodg.targets import MEASURES
-
-TASKS = {"number": "to predict a number", "survival": "to rank patients by their risk"}
 
 
 @dataclass(frozen=True)
@@ -84,17 +81,8 @@ def _cohort(results: Results, dataset: str) -> str:
     if all(own.patients for own in scores):
         size += f" of {counted(sum(own.patients or 0 for own in scores), 'patient')}"
     sites = len(results.domains[dataset] if spec.tests_new_sites else spec.used_domains)
-    return f"{size} from {counted(sites, 'site')} were scored. The task is {_task(spec.data)}."
-
-
-def _task(data: DataStamp) -> str:
-    if data.target_kind == "grades":
-        return f"to grade from {data.classes[0]} to {data.classes[-1]}"
-    if data.positive:
-        return f"to tell {data.positive} from {next(c for c in data.classes if c != data.positive)}"
-    if data.classes:
-        return f"to tell {listing(data.classes, 6)} apart"
-    return TASKS.get(data.target_kind, f"to predict {data.target_kind}")
+    task = spec.data.target.task
+    return f"{size} from {counted(sites, 'site')} were scored. The task is {task}."
 
 
 def _score(results: Results, verdict: Verdict) -> str:
@@ -107,7 +95,7 @@ def _score(results: Results, verdict: Verdict) -> str:
     if found and results.summary is Summary.OVERALL:
         low, high = found[1].interval
         line += f" ({LEVEL:.0%} interval {text(low)} to {text(high)})"
-    if (chance := results.chance(dataset, None, measure.name)) is not None:
+    if (chance := results.sites.chance(dataset, None, measure.name)) is not None:
         line += f", where guessing gives {text(chance)}"
     return f"{line}."
 

@@ -10,22 +10,21 @@ from typing import Literal, Self
 from pydantic import BaseModel, computed_field, model_validator
 from safetensors import SafetensorError, safe_open
 
-from histodg._util.progress import counted
 from histodg._util.stored import Stored
-from histodg._util.wording import listing
 from histodg.algorithms import ALGORITHMS
 from histodg.analysis.blend import BLEND
 from histodg.analysis.forecast import Forecast
 from histodg.analysis.recalibration import Recalibration
 from histodg.config import Metric
 from histodg.dataset import encoder_name, same_scale
+from histodg.deploy import card_text
 from histodg.deploy.familiarity import Limit
 from histodg.deploy.members import BackboneCard, Member, without_folders
 from histodg.embedding.embedder import Precision
 from histodg.errors import UserError
 from histodg.planning.methods import Method
 from histodg.sources import limits
-from histodg.targets import MEASURES, mean_defined
+from histodg.targets import mean_defined
 
 
 class Calibration(BaseModel):
@@ -46,32 +45,6 @@ class Calibration(BaseModel):
     specificity: float | None = None
     """What the target costs, by cross-validation."""
 
-    def describe(self, positive: str | None, by_shares: bool = False) -> str:
-        """Returns the sentences for the model card. `positive` is the model's positive class."""
-        cases = counted(self.patients, "patient") if self.patients else "unknown patients"
-        text = (
-            f"Temperature {self.temperature:.3g}, fitted on {cases} of {', '.join(self.domains)}."
-        )
-        if by_shares:
-            return f"{text} The answers are the blend's, as they were."
-        if self.threshold is None:
-            return f"{text} The answer is the most probable class."
-        text += f" The answer is {positive} from a probability of {self.threshold:.4g}."
-        if self.sensitivity is None:
-            return text
-        if self.sensitivity_interval is None:
-            return (
-                f"{text} That aimed at a sensitivity of {self.sensitivity:.1%} without counting "
-                "patients, so new patients may fall well short of it. Calibrate it again."
-            )
-        low, high = self.sensitivity_interval
-        return (
-            f"{text} With 95% confidence, its sensitivity on new patients there is at least "
-            f"{self.sensitivity:.1%} (90% interval {100 * low:.1f} to {100 * high:.1f}, from "
-            f"{self.positive_patients:,} patients with {positive}). On patients left out, its "
-            f"specificity was {self.specificity:.1%}."
-        )
-
 
 FORMAT = 4
 NOTICE = "For research only. Not validated for diagnosis or any other clinical use."
@@ -79,8 +52,6 @@ NOT_USABLE = "This is no usable model: it was not shown to beat chance."
 CARD_KEY = "histodg"
 SCALE_TOLERANCE = 0.02
 """Two scales that differ by less than this share are the same, as 0.499 and 0.5 µm/px are."""
-
-MOST_NAMED = 8
 
 Ensemble = Literal["draws", "trials", "methods"]
 
@@ -229,7 +200,7 @@ class ModelCard(Member, BackboneCard, Stored):
 
     @property
     def title(self) -> str:
-        return f"{self.name} on {self._dataset}"
+        return f"{self.name} on {self.dataset_title}"
 
     @property
     def caveats(self) -> list[str]:
@@ -294,112 +265,17 @@ class ModelCard(Member, BackboneCard, Stored):
             for member in self.members
         )
 
+    @property
+    def dataset_title(self) -> str:
+        return f"{self.spec.dataset} (synthetic)" if self.spec.data.synthetic else self.spec.dataset
+
     def summary(self) -> str:
         """Returns what `fit` prints: what was chosen, how it validated, and the forecast."""
-        if self.ensemble == "methods":
-            return f"{self.title}: {self._method()}\n{self._held_out()}\n{self._forecast()}"
-        value = self.mean_validation(self.metric)
-        chosen = f"draw {self.spec.draw}, step {self.step}, validation"
-        if self.method.probe:
-            chosen = "fitted on all samples, after a validation"
-        if self.ensemble:
-            chosen = f"an ensemble of {len(self.members)} {self.ensemble}, with mean validation"
-        advice = f"That is no estimate for a new site.\n{self._forecast()}"
-        balanced = self.mean_validation("balanced_accuracy")
-        if balanced is not None and round(balanced * len(self.spec.data.classes), 6) <= 1:
-            advice += (
-                " Even in validation, its answers are no better than chance: try more train.steps, "
-                "a pretrained train.backbone or train.balance_classes=true."
-            )
-        return f"{self.title}: {chosen} {MEASURES[self.metric].title} {self._text(value)}. {advice}"
+        return card_text.summary(self)
 
     def facts(self) -> list[tuple[str, str]]:
         """Returns a short model card for people, as headings and sentences."""
-        data = self.spec.data
-        classes = ", ".join(data.classes)
-        if data.positive:
-            classes += f"; {data.positive} is positive"
-        calibration = "None. The answer is the most probable class."
-        if self.calibration:
-            calibration = self.calibration.describe(data.positive, bool(self.class_shares))
-        elif self.recalibration:
-            answer = "the class whose probability most exceeds its share of the training cohort"
-            if self.threshold is not None:
-                answer = f"{data.positive} from a probability of {self.threshold:.3g}"
-            calibration = f"Set on held-out predictions. The answer is {answer}."
-        return [
-            ("Method", self._method()),
-            (
-                "Training data",
-                f"{self._dataset}, from {listing(self.spec.training_domains, MOST_NAMED)}.",
-            ),
-            ("Classes", f"{classes}.") if classes else ("Target", f"{data.target_kind.title()}."),
-            ("Input", self._input()),
-            ("Held-out scores", self._held_out()),
-            ("Forecast", self._forecast()),
-            ("Calibration", calibration if classes else "None."),
-            ("Use", self.notice),
-        ]
-
-    @property
-    def _dataset(self) -> str:
-        return f"{self.spec.dataset} (synthetic)" if self.spec.data.synthetic else self.spec.dataset
-
-    def _method(self) -> str:
-        if self.ensemble == "methods":
-            methods = listing((member.spec.method for member in self.members), MOST_NAMED)
-            return f"A blend of {methods}, trained on all samples."
-        method = self.spec.method
-        if self.takes_pixels:
-            method += f" with the backbone {self.backbone}"
-        if self.ensemble:
-            method += f", as an ensemble of {len(self.members)} {self.ensemble}"
-        return f"{method}."
-
-    def _input(self) -> str:
-        if self.bags and not self.bags.holds_encoder:
-            encoder = self.bags.encoder or "the encoder of its training files"
-            text = f"A slide's features, {self.bags.width:,} wide, from {encoder}"
-            if self.bags.tile_microns:
-                text += f", of tiles {self.bags.tile_microns:g} µm wide"
-            return f"{text}."
-        scale = f"at {self.microns / self.size:.3g} µm/px" if self.microns else "of unknown scale"
-        return f"{'Slides, as tiles' if self.bags else 'Patches'} of {self.size} px, {scale}."
-
-    def _held_out(self) -> str:
-        if self.held_out is None:
-            return "None: no run with these settings had held a domain out when it was fitted."
-        by_domain = {name: scores[self.metric] for name, scores in self.held_out.scores.items()}
-        listed = listing(
-            (f"{name} {self._text(v)}" for name, v in by_domain.items() if v is not None),
-            MOST_NAMED,
-        )
-        summary, value = "Overall", self.held_out.overall
-        if value is None:
-            summary, value = "Mean", mean_defined(by_domain.values())
-        what = "single uncalibrated networks that were trained the same way"
-        if self.ensemble == "methods":
-            what = "blends that were made"
-        return (
-            f"{summary} {MEASURES[self.metric].title} {self._text(value)} "
-            f"({listed}), of {what} without "
-            f"that {'domain' if self.spec.tests_new_sites else 'fold'}, "
-            f"over {counted(self.held_out.trials, 'trial')}."
-        )
-
-    def _forecast(self) -> str:
-        if self.held_out and self.held_out.forecast:
-            return self.held_out.forecast.sentences("this model")
-        if not self.spec.tests_new_sites:
-            return "There is no forecast for a new site, as the study tested none."
-        if self.held_out is None:
-            return "There is no forecast for a new site. Sweep with these settings, and fit again."
-        return (
-            "There is no forecast for a new site, which needs predictions on three held-out sites."
-        )
-
-    def _text(self, value: float | None) -> str:
-        return "undefined" if value is None else MEASURES[self.metric].unit.text(value)
+        return card_text.facts(self)
 
 
 def read_card(path: Path | str) -> ModelCard:

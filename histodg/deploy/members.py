@@ -8,7 +8,8 @@ from pydantic import BaseModel, Field, model_validator
 
 from histodg.dataset import unset
 from histodg.planning.methods import Method
-from histodg.runs.record import RunSpec, Scores
+from histodg.runs.record import Scores
+from histodg.runs.spec import RunSpec
 from histodg.targets import Target
 
 

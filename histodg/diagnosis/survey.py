@@ -35,7 +35,7 @@ from histodg.diagnosis.shifts import (
     rate_encoder,
 )
 from histodg.errors import UserError
-from histodg.runs.record import RunSpec
+from histodg.runs.spec import RunSpec
 from histodg.shards.index import STAIN_COLUMNS, Description, Index
 from histodg.shards.reader import open_reader
 from histodg.sweep.history import gather_runs

@@ -28,7 +28,7 @@ from histodg.embedding.tiles import SurveyedSlide, TileAugmentation, TileViews, 
 from histodg.errors import UserError
 from histodg.planning.resolved import ResolvedMethod
 from histodg.runs.features import BagIndex, BagShard, EmbeddingStats, FeaturePart, store_of
-from histodg.runs.record import RunSpec
+from histodg.runs.spec import RunSpec
 from histodg.shards.bags import as_stored
 from histodg.shards.index import Index, Location, read_index
 from histodg.shards.slides import SlideFile, slide_files

@@ -36,7 +36,7 @@ from histodg.runs.features import (
     is_bag_index,
     store_of,
 )
-from histodg.runs.record import RunSpec
+from histodg.runs.spec import RunSpec
 from histodg.shards.bags import BagSample, write_bag_shard
 from histodg.shards.index import SAMPLE_COLUMNS, Index, Location, Shard
 from histodg.shards.writer import ShardFile

@@ -8,7 +8,8 @@ from histodg.config import Settings
 from histodg.errors import UserError
 from histodg.planning.recorded_settings import BY_KIND, settings_of_run
 from histodg.runs.fold import Roles
-from histodg.runs.record import RunRecord, RunSpec
+from histodg.runs.record import RunRecord
+from histodg.runs.spec import RunSpec
 from histodg.sweep.plan import read_sweeps, saved_plans
 from histodg.workspace import Workspace
 

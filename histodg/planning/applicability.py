@@ -14,7 +14,7 @@ from histodg.planning.folds import count_training_domains, plan_folds
 from histodg.planning.methods import Method
 from histodg.planning.parts import PARTS
 from histodg.planning.resolved import ResolvedMethod
-from histodg.runs.record import (
+from histodg.runs.obstacles import (
     NEEDS_CLASSES,
     NEEDS_FEATURES,
     NEEDS_FINE_TUNING,

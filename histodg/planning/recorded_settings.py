@@ -6,7 +6,8 @@ from histodg._util.private_paths import shortened
 from histodg._util.yaml_text import dotted
 from histodg.config import Settings
 from histodg.planning.robust import ROBUST, with_robust_settings
-from histodg.runs.record import RunRecord, RunSpec
+from histodg.runs.record import RunRecord
+from histodg.runs.spec import RunSpec
 from histodg.workspace import ORIGINAL
 
 OF_PIXELS = (

@@ -29,26 +29,23 @@ from histodg.planning.robust import ROBUST_SPACE, with_robust_settings
 from histodg.plugins import load_plugins, version_of
 from histodg.runs.features import FeaturePart
 from histodg.runs.fold import Fold
-from histodg.runs.record import (
-    BACKBONE,
+from histodg.runs.obstacles import (
     NEEDS_BAGS,
     NEEDS_CLASSES,
     NEEDS_FEATURES,
     NEEDS_FINE_TUNING,
+    NEEDS_IMAGES,
+    NEEDS_PATCHES,
     NEEDS_PIXELS,
     NEEDS_TWO_DOMAINS,
-    Components,
-    Protocol,
-    RunSpec,
 )
+from histodg.runs.record import BACKBONE, Components
+from histodg.runs.spec import Protocol, RunSpec
 from histodg.shards.index import Location
 from histodg.shards.normalization import Normalization
 from histodg.stain import STAINS, Augmenter, ScannerAug
 from histodg.targets import Classes, Target
 from histodg.workspace import Workspace
-
-NEEDS_IMAGES = "needs pixels, and this dataset holds only stored features"
-NEEDS_PATCHES = "trains on pixels, and here a sample is a slide's bag of features"
 
 STORED_FEATURES = "stored features"
 """This stands for `train.backbone` in runs on features that were made elsewhere."""

@@ -7,26 +7,14 @@ from itertools import product
 from histodg.config import Settings, SplitSettings
 from histodg.hyperparameters import draw_values
 from histodg.planning.applicability import resolve_methods
-from histodg.planning.checks import check_settings
 from histodg.planning.folds import count_training_domains, final_fold, plan_folds, tuning_folds
 from histodg.planning.frozen_space import FROZEN_CHECKPOINTS
 from histodg.planning.resolved import ResolvedMethod, bag_protocol, probe_protocol
 from histodg.runs.fold import Fold
-from histodg.runs.record import CodeStamp, DataStamp, Protocol, RunSpec
+from histodg.runs.spec import CodeStamp, DataStamp, Protocol, RunSpec
 from histodg.shards.index import PATCHES_FILE, Description, Location, read_description
 from histodg.shards.splits import split_version
 from histodg.workspace import ORIGINAL, Workspace
-
-__all__ = [
-    "TRAINING_VERSION",
-    "ResolvedMethod",
-    "check_settings",
-    "final_runs_of",
-    "plan_features",
-    "plan_runs",
-    "resolve_methods",
-    "runs_of",
-]
 
 TRAINING_VERSION = 1
 """Raise it with any change to splits, sample order, augmentation, the loop or SWAD that alters a

@@ -16,7 +16,8 @@ from histodg._util.progress import counted, say
 from histodg.algorithms import ALGORITHMS
 from histodg.planning.methods import Method
 from histodg.planning.recorded_settings import filed_under
-from histodg.runs.record import RunRecord, RunSpec
+from histodg.runs.record import RunRecord
+from histodg.runs.spec import RunSpec
 from histodg.runs.store import Needs, StoredRun
 from histodg.workspace import Workspace
 

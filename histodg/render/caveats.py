@@ -97,7 +97,7 @@ def _of_evidence(results: Results, verdict: Verdict) -> list[str]:
     elif few:
         notes.append(f"There are only {listing(few, 3)}: too few to tell small differences.")
     if comparison.undefined_domains:
-        is_defined = set(comparison.undefined_domains) & set(results.defined(dataset, metric))
+        is_defined = set(comparison.undefined_domains) & set(results.sites.defined(dataset, metric))
         why = (
             "they have one class" if is_defined else f"{MEASURES[metric].title} is undefined there"
         )
@@ -163,7 +163,7 @@ def _blind_spots(results: Results, verdict: Verdict) -> list[str]:
             share, name = f"{recalls[worst]:.0%}", classes[worst]
             notes.append(f"{choice} finds only {share} of the {name} {plural(one)}.")
     metric = results.main_metric
-    sizes = results.sizes(dataset, metric)
+    sizes = results.sites.sizes(dataset, metric)
     large = [d for d in domains if not spec.dealing or sizes.get(d, 0) >= HALF_WEIGHT]
     if blind := [d for d in large if results.one_class_trials(dataset, choice, d, metric)]:
         notes.append(

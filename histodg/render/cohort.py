@@ -15,7 +15,8 @@ from histodg.dataset import SMALL_SUFFIX
 from histodg.errors import UserError
 from histodg.render.entries import case, dataset_label
 from histodg.render.table import NOTHING, Table, TableEntry, count, words
-from histodg.runs.record import RunRecord, RunSpec
+from histodg.runs.record import RunRecord
+from histodg.runs.spec import RunSpec
 from histodg.shards.index import Location, read_index
 from histodg.sources.fingerprint import Source
 from histodg.sources.listing import count_left_out
@@ -23,17 +24,6 @@ from histodg.targets import MEASURES
 from histodg.workspace import Workspace
 
 MOST_STRATA = 8
-PROBES = {
-    "classes": "class-weighted logistic",
-    "grades": "class-weighted proportional-odds",
-    "survival": "Cox",
-}
-LOSSES = {
-    "classes": "cross-entropy",
-    "grades": "cross-entropy on cumulative logits",
-    "number": "Huber's loss on the standardized value",
-    "survival": "the likelihood of a discrete-time proportional-odds hazard",
-}
 
 
 def samples_studied(
@@ -169,13 +159,13 @@ def methods_paragraph(results: Results, verdict: Verdict, samples: pd.DataFrame)
 
 
 def _training(method: str, run: RunRecord) -> str:
-    protocol, kind = run.spec.protocol, run.spec.data.target_kind
+    protocol, target = run.spec.protocol, run.target
     encoder = f"the {'frozen' if protocol.frozen else 'fine-tuned'} backbone {run.backbone}"
     if run.spec.data.kind == "bags":
         encoder = "stored features"
     if protocol.is_solved:
         return (
-            f"{method} was a {PROBES.get(kind, 'linear')} model with a fixed L2 penalty, fitted on "
+            f"{method} was a {target.probe_title} model with a fixed L2 penalty, fitted on "
             f"{encoder} with the validation samples included."
         )
     if protocol.pooling:
@@ -183,7 +173,7 @@ def _training(method: str, run: RunRecord) -> str:
             f", with {protocol.pooling} pooling of up to {protocol.bag_size} tiles in training"
         )
     return (
-        f"{method} was trained on {encoder}, by {LOSSES.get(kind, 'its loss')}, "
+        f"{method} was trained on {encoder}, by {target.loss_title}, "
         f"for {protocol.steps:,} steps of Adam."
     )
 

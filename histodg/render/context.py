@@ -15,7 +15,8 @@ from histodg.migrations.runs import without_slide_name
 from histodg.render.entries import case, dataset_label, is_settled
 from histodg.render.table import OWN_SETTINGS, Table, words
 from histodg.runs.fold import Dealing, Roles
-from histodg.runs.record import DataStamp, Protocol, RunRecord
+from histodg.runs.record import RunRecord
+from histodg.runs.spec import DataStamp, Protocol
 from histodg.targets import MEASURES
 
 

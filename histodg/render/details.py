@@ -13,8 +13,7 @@ from histodg.analysis.encoders import Encoders, Entrant
 from histodg.analysis.intervals import LEVEL
 from histodg.analysis.results import Results
 from histodg.analysis.summaries import Scale
-from histodg.analysis.tallies import CALIBRATION_BINS, ClassTally
-from histodg.analysis.tallies import MEASURES as OTHER_MEASURES
+from histodg.analysis.tallies import CALIBRATION_BINS, PROFILE_MEASURES, ClassTally
 from histodg.analysis.verdict import Verdict
 from histodg.render.entries import (
     CHANCE,
@@ -102,7 +101,7 @@ def difference_table(results: Results, dataset: str, comparison: Comparison) -> 
         )
 
     def chance(domain: str | None) -> TableEntry:
-        level = results.chance(dataset, domain, metric)
+        level = results.sites.chance(dataset, domain, metric)
         # No setting changes a constant answer.
         own = results.scores(dataset, baseline, domain, metric).mean if baseline else level
         return lead_entry(None if level is None or own is None else scale.merit(level - own), scale)
@@ -148,7 +147,7 @@ def measure_table(results: Results, verdict: Verdict) -> Table | None:
     if results.specs[dataset].dealing or not results.specs[dataset].data.classes:
         return None
     name, domains = MEASURES[metric].title, verdict.comparison.domains
-    others = [n for n in OTHER_MEASURES if n != name] if any(evidence.tallies.values()) else []
+    others = [n for n in PROFILE_MEASURES if n != name] if any(evidence.tallies.values()) else []
 
     def other(method: str, measure: str) -> TableEntry:
         return _mean_of_tallies(results, verdict, method, lambda tally: tally.measures[measure])

@@ -103,7 +103,7 @@ def score_entry(
     results: Results, dataset: str, method: str, column: Column, metric: Metric
 ) -> TableEntry:
     scores = results.scores(dataset, method, column, metric)
-    if scores.mean is None and not results.is_defined(dataset, column, metric):
+    if scores.mean is None and not results.sites.is_defined(dataset, column, metric):
         return TableEntry(UNDEFINED, marks=(UNDEFINED,))
     # A small site often gets one class by luck.
     is_large = isinstance(column, str) and not (
@@ -116,15 +116,17 @@ def score_entry(
 
 
 def chance_entry(results: Results, dataset: str, column: Column, metric: Metric) -> TableEntry:
-    if not results.is_defined(dataset, column, metric):
+    if not results.sites.is_defined(dataset, column, metric):
         return TableEntry(UNDEFINED)
-    if (chance := results.chance(dataset, column, metric)) is None and column is Summary.POOLED:
+    if (
+        chance := results.sites.chance(dataset, column, metric)
+    ) is None and column is Summary.POOLED:
         return TableEntry("")
     return number(chance, MEASURES[metric].unit)
 
 
 def overall_chance(results: Results, datasets: list[str], metric: Metric) -> TableEntry:
-    known = [c for d in datasets if (c := results.chance(d, None, metric)) is not None]
+    known = [c for d in datasets if (c := results.sites.chance(d, None, metric)) is not None]
     return number(fmean(known) if len(known) == len(datasets) else None, MEASURES[metric].unit)
 
 

@@ -70,7 +70,7 @@ def summary(results: Results, dataset: str) -> dict[str, object]:
 
     figures: dict[str, object] = {"diverged_runs": len(results.diverged)}
     if "f1" in results.measures:
-        by_domain = [held_out("f1", domain) for domain in results.defined(dataset, "f1")]
+        by_domain = [held_out("f1", domain) for domain in results.sites.defined(dataset, "f1")]
         known = [mean for mean in by_domain if mean is not None]
         figures = {
             "accuracy": held_out("accuracy"),

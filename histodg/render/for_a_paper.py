@@ -146,7 +146,7 @@ def _forest(
         name = f"one new site ({forecast.level:.0%} interval)"
         new_site = ForestRow(name, forecast.score, (forecast.low, forecast.high))
     noun = "patients" if known else plural(case(results, dataset))
-    chance = results.chance(dataset, Summary.OVERALL, results.main_metric)
+    chance = results.sites.chance(dataset, Summary.OVERALL, results.main_metric)
     forest = Forest(analysis.measure, noun, sites, summaries, new_site, chance)
     what = "site" if results.specs[dataset].tests_new_sites else "fold"
     title = f"{dataset_label(results, dataset)}: {method} on each held-out {what}"

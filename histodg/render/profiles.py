@@ -16,7 +16,7 @@ from histodg.analysis.verdict import Verdict
 from histodg.render.entries import dataset_label, has_many_domains
 from histodg.render.figures import BLUE, GREY, ORANGE, Picture, panels, style
 from histodg.render.formats import Field, csv_text, printable
-from histodg.runs.record import DataStamp
+from histodg.runs.spec import DataStamp
 
 MOST_NUMBERED_CLASSES = 10
 LEAST_SHARE = 0.005

@@ -121,7 +121,7 @@ def site_table(results: Results, dataset: str, baseline: str) -> Table | None:
         return None
     metric, ranked = results.main_metric, results.methods(dataset)
     methods = sorted(ranked, key=lambda method: method != baseline)[:MOST_METHODS_BY_SITE]
-    weights = results.weights(dataset, metric, Summary.OVERALL)
+    weights = results.sites.weights(dataset, metric, Summary.OVERALL)
     rows = [
         [
             words(site),

@@ -26,7 +26,7 @@ from histodg.planning.recorded_settings import settings_by_name
 from histodg.render.report import Report
 from histodg.reporting.subgroups import keys_by_subgroup
 from histodg.runs.collection import Gathered
-from histodg.runs.record import RunSpec
+from histodg.runs.spec import RunSpec
 from histodg.sweep.fit_command import blend_command, fit_command
 from histodg.sweep.history import backbone_paths
 from histodg.sweep.reporting import ReportOptions
@@ -96,7 +96,7 @@ SYNONYMS = {("by", "patient"): "group", ("ensemble", "none"): None}
 
 
 @dataclass
-class Selection:
+class ChosenRuns:
     """The runs of a report, and how they are to be judged."""
 
     gathered: Gathered
@@ -126,7 +126,7 @@ def domainbed_report(folder: str | Path, **options: Unpack[ReportOptions]) -> Re
         )
     settings = Settings(report=ReportSettings(select_by="own", part="in"))
     gathered = narrow(read_domainbed(Path(folder)), *_filters(options))
-    selection = Selection(gathered, settings, _names(options.get("compare")))
+    selection = ChosenRuns(gathered, settings, _names(options.get("compare")))
     return _report(None, settings, selection, options)
 
 
@@ -159,7 +159,7 @@ def prepared_runs(workspace: Workspace, gathered: Gathered) -> Gathered:
 
 def select_runs(
     workspace: Workspace, settings: Settings, gathered: Gathered, options: ReportOptions
-) -> Selection:
+) -> ChosenRuns:
     """Apply the filters. Of what passes them, take the latest runs and those that agree."""
     compared, current = _names(options.get("compare")), options.get("current", False)
     notices = []
@@ -169,7 +169,7 @@ def select_runs(
     wanted = matching(settings, workspace, gathered, compared) if current else None
     gathered = narrow(gathered, *_filters(options), wanted)
     if not (latest := latest_by_dataset(gathered)):
-        return Selection(gathered, settings, compared)
+        return ChosenRuns(gathered, settings, compared)
 
     def settings_for(dataset: str) -> Settings:
         changes = {} if current else latest[dataset].batch.report_changes()
@@ -178,7 +178,7 @@ def select_runs(
     first = next(iter(latest))
     leading = settings_for(first)
     if options.get("mix"):
-        return Selection(gathered, leading, compared, notices)
+        return ChosenRuns(gathered, leading, compared, notices)
     if not (options.get("datasets") or current):
         apart = [
             name
@@ -194,7 +194,7 @@ def select_runs(
             gathered = narrow(gathered, list(latest))
     compared = _names([*compared, *(name for found in latest.values() for name in found.varied)])
     gathered, left_out = agreeing_with(gathered, latest, compared)
-    return Selection(gathered, leading, compared, notices + left_out)
+    return ChosenRuns(gathered, leading, compared, notices + left_out)
 
 
 def _has_finished_runs(gathered: Gathered) -> bool:
@@ -209,7 +209,7 @@ def _may_join(earlier: Latest, latest: Latest) -> bool:
 
 
 def _report(
-    workspace: Workspace | None, settings: Settings, selection: Selection, options: ReportOptions
+    workspace: Workspace | None, settings: Settings, selection: ChosenRuns, options: ReportOptions
 ) -> Report:
     given = {n: v for n, v in options.items() if n in ReportSettings.model_fields and v is not None}
     changes = {f"report.{n}": SYNONYMS.get((n, str(v)), v) for n, v in given.items()}

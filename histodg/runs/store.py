@@ -14,7 +14,8 @@ from histodg._util.files import atomic_directory
 from histodg.config import Metric, Settings
 from histodg.errors import DamagedFile, UserError
 from histodg.runs.integrity import file_is_whole
-from histodg.runs.record import Plan, RunRecord, RunSpec
+from histodg.runs.record import Plan, RunRecord
+from histodg.runs.spec import RunSpec
 from histodg.workspace import Workspace
 
 if TYPE_CHECKING:

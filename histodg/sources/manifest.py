@@ -27,7 +27,8 @@ from histodg.sources.columns import (
 )
 from histodg.sources.entry import Entry, bullets, indented
 from histodg.sources.folders import is_image
-from histodg.sources.join import JoinOptions, joined
+from histodg.sources.join import joined
+from histodg.sources.join_tables import JoinOptions
 from histodg.sources.labels import (
     EXCLUDE,
     LabelMap,

@@ -12,7 +12,7 @@ from histodg.workspace import Workspace
 @as_stage
 def check(workspace: Workspace, settings: Settings) -> None:
     """Refuse wrong settings before any other stage runs."""
-    from histodg.planning.specs import check_settings
+    from histodg.planning.checks import check_settings
     from histodg.shards.current import resharding_warning
     from histodg.sources.misread import require_read_correctly
     from histodg.workspace.catalog import require_shards_or_stages

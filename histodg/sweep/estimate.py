@@ -15,7 +15,7 @@ from histodg.algorithms.distributed import join_world
 from histodg.render.formats import text_table
 from histodg.render.table import Table, TableEntry, words
 from histodg.runs.finder import RunFinder
-from histodg.runs.record import RunSpec
+from histodg.runs.spec import RunSpec
 from histodg.runs.store import Needs
 from histodg.shards.current import why_stale
 from histodg.sweep.experiments import experiments_with

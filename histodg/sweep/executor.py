@@ -15,11 +15,13 @@ from histodg.algorithms.distributed import join_world
 from histodg.config import Settings
 from histodg.embedding.store import are_features_intact
 from histodg.errors import UserError
-from histodg.planning.specs import ResolvedMethod, plan_features, plan_runs
+from histodg.planning.resolved import ResolvedMethod
+from histodg.planning.specs import plan_features, plan_runs
 from histodg.planning.twins import reuse_twins
 from histodg.runs.finder import RunFinder
-from histodg.runs.record import RunRecord, RunSpec
+from histodg.runs.record import RunRecord
 from histodg.runs.restoring import adopt_runs
+from histodg.runs.spec import RunSpec
 from histodg.runs.store import Needs
 from histodg.sweep.board import Board
 from histodg.sweep.heartbeat import HeartbeatWriter

@@ -6,10 +6,10 @@ from itertools import product
 from histodg._util.progress import say
 from histodg.config import Settings, describe_defaults
 from histodg.planning.applicability import inapplicable_reasons, resolve_methods
-from histodg.planning.checks import refuse_unused, unused_hyperparameters
-from histodg.planning.specs import check_settings, plan_features, plan_runs
+from histodg.planning.checks import check_settings, refuse_unused, unused_hyperparameters
+from histodg.planning.specs import plan_features, plan_runs
 from histodg.plugins import untracked_plugins
-from histodg.runs.record import RunSpec
+from histodg.runs.spec import RunSpec
 from histodg.shards.current import resharding_warning
 from histodg.sources.misread import require_read_correctly
 from histodg.sweep.request import SweepRequest

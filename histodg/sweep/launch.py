@@ -10,11 +10,11 @@ from histodg._util.wording import listing
 from histodg.analysis.results import Results
 from histodg.analysis.screening import Rung, rungs, survivors
 from histodg.errors import UserError
-from histodg.planning.specs import resolve_methods
+from histodg.planning.applicability import resolve_methods
 from histodg.runs.collection import Gathered
 from histodg.runs.finder import RunFinder
-from histodg.runs.record import RunSpec
 from histodg.runs.restoring import restore_outputs
+from histodg.runs.spec import RunSpec
 from histodg.runs.store import Needs
 from histodg.sweep.executor import (
     announce,

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from histodg._util.files import digest
 from histodg._util.processes import Nodes
 from histodg.config import Settings
-from histodg.runs.record import RunSpec
+from histodg.runs.spec import RunSpec
 from histodg.workspace import Workspace
 
 

@@ -8,7 +8,7 @@ from histodg._util.parallel import available_cores
 from histodg.algorithms.distributed import World
 from histodg.errors import UserError
 from histodg.planning.specs import plan_runs
-from histodg.runs.record import RunSpec
+from histodg.runs.spec import RunSpec
 from histodg.sweep.heartbeat import HeartbeatWriter
 from histodg.sweep.ledger import Backlog
 from histodg.sweep.work_list import Event, Job, WorkList

@@ -55,6 +55,9 @@ class Target(ABC):
     """These measures are only reported. No run is selected by them."""
     needed_stratum: ClassVar[int | None] = None
     """A fold cannot be scored without samples of this stratum. For survival, it is the events."""
+    loss_title: ClassVar[str] = "its loss"
+    probe_title: ClassVar[str] = "linear"
+    """With these words, a methods paragraph names the loss and the probe's kind of model."""
     prior_variance: ClassVar[float] = 1
     """Before it sees any label, a probe takes each of its outputs to vary about this much."""
 
@@ -94,6 +97,11 @@ class Target(ABC):
     def description(self) -> str:
         """Returns a phrase that tells the user what is predicted."""
         return f"the target is {self.kind}"
+
+    @property
+    def task(self) -> str:
+        """Returns what a model is for, in words that follow "The task is"."""
+        return f"to predict a {self.kind}"
 
     # The network.
 

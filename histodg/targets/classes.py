@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from histodg._util.wording import listing
 from histodg.errors import unknown
 from histodg.targets.base import Described, Target, Tensor, register_target
 from histodg.targets.curves import Chart, risk_charts
@@ -152,6 +153,8 @@ class Classes(Target):
     measures: ClassVar[Sequence[ClassMeasure]] = tuple(CLASS_MEASURES.values())
     default_measures: ClassVar[Sequence[str]] = ("f1", "accuracy")
     has_class_logits: ClassVar[bool] = True
+    loss_title: ClassVar[str] = "cross-entropy"
+    probe_title: ClassVar[str] = "class-weighted logistic"
     further_measures: ClassVar[Sequence[Measure]] = RISK_MEASURES
 
     names: Sequence[str]
@@ -186,6 +189,12 @@ class Classes(Target):
         if self.positive is None:
             return "scores are averaged over the classes"
         return f"positive class {self.names[self.positive]}"
+
+    @property
+    def task(self) -> str:
+        if self.positive is None:
+            return f"to tell {listing(self.names, 6)} apart"
+        return f"to tell {self.names[self.positive]} from {self.names[1 - self.positive]}"
 
     @property
     def width(self) -> int:

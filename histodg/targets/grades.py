@@ -35,6 +35,12 @@ class Grades(Classes):
     default_measures: ClassVar[Sequence[str]] = ("kappa", "accuracy")
     has_class_logits: ClassVar[bool] = False
     prior_variance: ClassVar[float] = 0.5
+    loss_title: ClassVar[str] = "cross-entropy on cumulative logits"
+    probe_title: ClassVar[str] = "class-weighted proportional-odds"
+
+    @property
+    def task(self) -> str:
+        return f"to grade from {self.names[0]} to {self.names[-1]}"
 
     @property
     def description(self) -> str:

@@ -61,6 +61,7 @@ class Number(Target):
         Measure(name="pearson", title="Pearson correlation", lowest=-1),
         unbounded("r2", "R²"),
     )
+    loss_title: ClassVar[str] = "Huber's loss on the standardized value"
     prior_variance: ClassVar[float] = 0.4
 
     mean: float = 0

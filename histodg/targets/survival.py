@@ -52,6 +52,8 @@ class Survival(Target):
         Measure(name="uno_c_index", title="Uno's C-index", chance_level=0.5),
         Measure(name="integrated_brier", title="integrated Brier score", higher_is_better=False),
     )
+    loss_title: ClassVar[str] = "the likelihood of a discrete-time proportional-odds hazard"
+    probe_title: ClassVar[str] = "Cox"
     needed_stratum: ClassVar[int] = 1
     prior_variance: ClassVar[float] = 0.6
 
@@ -78,6 +80,10 @@ class Survival(Target):
 
     def strata(self, truth: Truth) -> NDArray[np.int64]:
         return truth[:, 1].astype(np.int64)
+
+    @property
+    def task(self) -> str:
+        return "to rank patients by their risk"
 
     @property
     def stratum_names(self) -> list[str]:

@@ -4,7 +4,8 @@ import shutil
 import time
 from pathlib import Path
 
-from histodg.runs.record import Checkpoint, RunSpec
+from histodg.runs.record import Checkpoint
+from histodg.runs.spec import RunSpec
 from histodg.workspace import Workspace
 
 EVENTS_FILE = "events.out.tfevents.0.histodg"

@@ -7,7 +7,8 @@ import numpy as np
 from histodg.config import load_settings
 from histodg.errors import UserError, unknown
 from histodg.planning.folds import final_fold, plan_folds
-from histodg.planning.specs import ResolvedMethod, runs_of
+from histodg.planning.resolved import ResolvedMethod
+from histodg.planning.specs import runs_of
 from histodg.runs.fold import Fold
 from histodg.shards.index import Index, Location, read_description
 from histodg.training.fold_samples import FoldSamples

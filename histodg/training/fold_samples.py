@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from histodg.errors import UserError
 from histodg.runs.fold import ALL_SITES, Dealing
-from histodg.runs.record import RunSpec
+from histodg.runs.spec import RunSpec
 from histodg.shards.splits import Split, deal, number_patients, split_bags, split_domain
 from histodg.training.order import Rows
 

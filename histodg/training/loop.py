@@ -15,7 +15,7 @@ from histodg._util.progress import progress, say, show_validation
 from histodg.algorithms import ALGORITHMS, Algorithm, Learner
 from histodg.algorithms.base import sample_losses
 from histodg.planning.parts import AVERAGED, SWAD
-from histodg.planning.specs import ResolvedMethod
+from histodg.planning.resolved import ResolvedMethod
 from histodg.runs.record import Averaging, Checkpoint
 from histodg.training.curves import CurveWriter
 from histodg.training.evaluation import Diverged, Evaluator

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from histodg.algorithms import ALGORITHMS
 from histodg.models.probe import BagStatistics, probe_encoder
-from histodg.planning.specs import ResolvedMethod
+from histodg.planning.resolved import ResolvedMethod
 from histodg.runs.record import Checkpoint
 from histodg.targets import Classes, Target
 from histodg.training.evaluation import Diverged, Evaluator

@@ -13,7 +13,7 @@ from histodg._util.files import seed_from
 from histodg.algorithms.distributed import World
 from histodg.planning.methods import Method
 from histodg.planning.resolved import ResolvedMethod
-from histodg.runs.record import RunSpec
+from histodg.runs.spec import RunSpec
 from histodg.shards.index import Index
 from histodg.training.fold_samples import FoldSamples
 from histodg.training.machine_use import MachineUse

@@ -21,12 +21,12 @@ from histodg.embedding.embedder import CompilerFailed
 from histodg.embedding.store import parts_of_other_runs
 from histodg.errors import UserError
 from histodg.planning.recorded_settings import settings_of_run
-from histodg.planning.resolved import components_of
-from histodg.planning.specs import ResolvedMethod
+from histodg.planning.resolved import ResolvedMethod, components_of
 from histodg.planning.twins import announce
 from histodg.runs.features import EmbeddingStats, FeaturePart
 from histodg.runs.predictions import write_predictions
-from histodg.runs.record import Environment, RunRecord, RunSpec
+from histodg.runs.record import Environment, RunRecord
+from histodg.runs.spec import RunSpec
 from histodg.runs.store import StoredRun
 from histodg.shards.index import Index, Location, read_index
 from histodg.shards.streaming import open_or_stream

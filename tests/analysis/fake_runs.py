@@ -6,18 +6,8 @@ import pandas as pd
 from histodg._util.files import seed_from
 from histodg.runs.collection import Gathered
 from histodg.runs.predictions import score, write_predictions
-from histodg.runs.record import (
-    Checkpoint,
-    CodeStamp,
-    DataStamp,
-    Environment,
-    Plan,
-    Protocol,
-    RunRecord,
-    RunSpec,
-    Scores,
-    Timings,
-)
+from histodg.runs.record import Checkpoint, Environment, Plan, RunRecord, Scores, Timings
+from histodg.runs.spec import CodeStamp, DataStamp, Protocol, RunSpec
 from histodg.targets.classes import CLASS_MEASURES
 
 DOMAINS = ("a", "b", "c")

@@ -7,7 +7,8 @@ from histodg.analysis.comparability import check_comparable, conflicts
 from histodg.analysis.filters import narrow, without_repeats
 from histodg.errors import UserError
 from histodg.runs.collection import Gathered
-from histodg.runs.record import CodeStamp, Components, RunSpec
+from histodg.runs.record import Components
+from histodg.runs.spec import CodeStamp, RunSpec
 
 
 def found(*runs):

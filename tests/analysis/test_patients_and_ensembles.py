@@ -48,7 +48,7 @@ def test_a_patient_counts_once_with_the_mean_of_its_slides(tmp_path):
     patients = tables(sweep)[0].groupby("group")[["label", "p1"]].mean()
     f1 = f1_score(patients["label"], patients["p1"] > 0.5)
     assert results.scores("toy", "ERM", "a", "f1").by_trial[0] == pytest.approx(f1)
-    assert results.chance("toy", "a", "accuracy") == 26 / 40
+    assert results.sites.chance("toy", "a", "accuracy") == 26 / 40
 
 
 def test_the_verdict_by_patient_keeps_the_gap_by_slide_as_validation_is(workspace):

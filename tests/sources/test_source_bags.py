@@ -16,7 +16,8 @@ from histodg.audit import report
 from histodg.config import ShardSettings, load_settings
 from histodg.embedding.slides import SlideBags
 from histodg.errors import UserError
-from histodg.planning.specs import ResolvedMethod, plan_runs
+from histodg.planning.resolved import ResolvedMethod
+from histodg.planning.specs import plan_runs
 from histodg.shards import variants
 from histodg.shards.bags import BagReader
 from histodg.shards.index import Location, read_index

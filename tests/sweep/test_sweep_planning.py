@@ -11,7 +11,7 @@ from histodg.cli import app
 from histodg.dataset import Recipe
 from histodg.errors import UserError
 from histodg.hyperparameters import draw_values
-from histodg.planning.specs import resolve_methods
+from histodg.planning.applicability import resolve_methods
 from histodg.sweep.request import make_request
 from histodg.sweep.slurm import parse_minutes
 

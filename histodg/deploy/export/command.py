@@ -113,7 +113,7 @@ def _obstacle(model: Model, to: ExportFormat) -> str | None:
 
 def _notes(card: ModelCard, to: ExportFormat) -> list[str]:
     notes = []
-    if card.threshold is not None:
+    if card.threshold not in (None, 0.5):
         note = (
             "The threshold is built in, so the most probable class is the model's answer. For "
             f"that, the odds of {card.spec.data.positive} are scaled: the export gives 0.5 where "
@@ -122,7 +122,7 @@ def _notes(card: ModelCard, to: ExportFormat) -> list[str]:
         if to == "onnx":
             note += f" The output {CALIBRATED} is not scaled."
         notes.append(note)
-    elif card.class_shares:
+    elif card.class_shares and card.threshold is None:
         notes.append(
             "Each class's probability is divided by its share of the training cohort, so that the "
             "most probable class is the model's answer."

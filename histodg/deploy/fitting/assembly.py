@@ -19,7 +19,7 @@ from histodg.embedding.embedder import Precision, frozen_backbone, has_random_we
 from histodg.errors import UserError
 from histodg.models import Backbone, whole_weights
 from histodg.planning.datasets import registered_source
-from histodg.planning.specs import ResolvedMethod
+from histodg.planning.resolved import ResolvedMethod
 from histodg.runs.record import Checkpoint, RunRecord
 from histodg.runs.store import StoredRun
 from histodg.shards.index import Location, read_description

@@ -11,10 +11,12 @@ from histodg.deploy.fitting.assembly import Trained, assemble
 from histodg.deploy.fitting.compared_runs import held_out_results, scores_for_the_card
 from histodg.deploy.model import Model
 from histodg.errors import UserError
+from histodg.planning.checks import check_settings
 from histodg.planning.parts import SWAD
-from histodg.planning.specs import ResolvedMethod, check_settings, final_runs_of, plan_runs
+from histodg.planning.resolved import ResolvedMethod
+from histodg.planning.specs import final_runs_of, plan_runs
 from histodg.runs.finder import RunFinder
-from histodg.runs.record import RunSpec
+from histodg.runs.spec import RunSpec
 from histodg.runs.store import StoredRun
 from histodg.shards.index import Location, read_description
 from histodg.sweep.executor import train_runs

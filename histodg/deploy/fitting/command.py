@@ -13,7 +13,8 @@ from histodg.deploy.fitting.final_runs import final_settings, fit, require_savab
 from histodg.deploy.model import Model, another_model, require_no_stage_output
 from histodg.errors import UserError
 from histodg.planning.checks import require_hyperparameters
-from histodg.planning.specs import ResolvedMethod, final_runs_of
+from histodg.planning.resolved import ResolvedMethod
+from histodg.planning.specs import final_runs_of
 from histodg.plugins import reload_plugins
 from histodg.shards.current import current_index
 from histodg.sweep.fit_command import SweptSettings, swept_instead_of_demo

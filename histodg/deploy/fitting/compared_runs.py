@@ -16,10 +16,12 @@ from histodg.errors import UserError
 from histodg.migrations.records import settings_of_old_runs
 from histodg.planning.folds import plan_folds
 from histodg.planning.recorded_settings import settings_of_run
-from histodg.planning.specs import ResolvedMethod, runs_of
+from histodg.planning.resolved import ResolvedMethod
+from histodg.planning.specs import runs_of
 from histodg.runs.collection import Gathered
 from histodg.runs.finder import RunFinder
-from histodg.runs.record import RunRecord, RunSpec
+from histodg.runs.record import RunRecord
+from histodg.runs.spec import RunSpec
 from histodg.runs.store import StoredRun, stored_keys
 from histodg.shards.index import Description
 from histodg.workspace import Workspace

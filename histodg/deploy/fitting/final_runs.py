@@ -8,12 +8,15 @@ from histodg.deploy.fitting.blend import fit_blend
 from histodg.deploy.fitting.compared_runs import held_out_scores, unlike_the_runs
 from histodg.deploy.model import Model
 from histodg.errors import UserError
+from histodg.planning.applicability import resolve_methods
 from histodg.planning.checks import check_selectable
 from histodg.planning.folds import final_fold
+from histodg.planning.resolved import ResolvedMethod
 from histodg.planning.robust import describe_recipe
-from histodg.planning.specs import ResolvedMethod, final_runs_of, resolve_methods
+from histodg.planning.specs import final_runs_of
 from histodg.plugins import reload_plugins
-from histodg.runs.record import Checkpoint, RunRecord, RunSpec
+from histodg.runs.record import Checkpoint, RunRecord
+from histodg.runs.spec import RunSpec
 from histodg.runs.store import StoredRun
 from histodg.shards.index import Location, read_description
 from histodg.sweep.executor import train_runs

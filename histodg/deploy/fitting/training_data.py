@@ -20,9 +20,10 @@ from histodg.embedding.embedder import precision_name
 from histodg.embedding.slides import SlideBags
 from histodg.embedding.store import read_features
 from histodg.errors import UserError
-from histodg.planning.specs import ResolvedMethod
+from histodg.planning.resolved import ResolvedMethod
 from histodg.runs.features import find_features
-from histodg.runs.record import RunRecord, RunSpec
+from histodg.runs.record import RunRecord
+from histodg.runs.spec import RunSpec
 from histodg.shards.bags import BagReader
 from histodg.shards.index import Index, Location, read_index
 from histodg.shards.reader import Reader, Rows

@@ -9,7 +9,13 @@ import pandas as pd
 from scipy.special import softmax
 
 from histodg._util.progress import counted
-from histodg.analysis.case_scores import TITLES, CaseScores, Labels, number_patients, t_quantile
+from histodg.analysis.case_scores import (
+    TITLES,
+    CaseScores,
+    Labels,
+    number_known_patients,
+    t_quantile,
+)
 from histodg.analysis.intervals import LEVEL
 from histodg.deploy.card import Calibration
 from histodg.deploy.local import thresholds
@@ -117,7 +123,7 @@ def calibrate_on(
     logits = cases.scored.logits.astype(np.float64) * model.networks.temperature
     shares = model.card.recalibration.shares if model.card.recalibration else None
     fitted = fit_calibration(logits, cases.table, model.classes, positive, sensitivity, shares)
-    patients = number_patients(cases.table["group"])
+    patients = number_known_patients(cases.table["group"])
     before = CaseScores.of(cases.labels, given, model.answers(given), patients, positive)
     card = model.card.model_copy(update={"calibration": fitted.calibration})
     calibrated = Model(card, model.tensors(), model.reference)
@@ -138,7 +144,7 @@ def fit_calibration(
     Where no threshold is set, a blend goes on answering by its `shares`.
     """
     unchanged = (logits - np.log(shares or 1)).argmax(1)
-    labels, patients = table["label"].to_numpy(np.int64), number_patients(table["group"])
+    labels, patients = table["label"].to_numpy(np.int64), number_known_patients(table["group"])
     known = table[table["group"] != ""]
     _require_two_classes(classes, labels)
     positive_patients = None

@@ -16,7 +16,7 @@ from histodg.analysis.case_scores import (
     TITLES,
     CaseScores,
     Jackknifed,
-    number_patients,
+    number_known_patients,
     score_cases,
 )
 from histodg.analysis.meta_analysis import MetaAnalysis
@@ -58,7 +58,7 @@ class GroupResult:
         cls, target: Target, rows: pd.DataFrame, arrival: Arrival | None = None
     ) -> "GroupResult":
         truth, predictions, groups = target.truth(rows), target.predictions(rows), rows["group"]
-        patients, known, scores = number_patients(groups), groups[groups != ""], None
+        patients, known, scores = number_known_patients(groups), groups[groups != ""], None
         if isinstance(target, Classes):
             scores = CaseScores.of(
                 truth, predictions, target.called(predictions), patients, target.positive

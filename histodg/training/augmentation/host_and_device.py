@@ -19,11 +19,11 @@ from histodg.stain import Augmenter, ScannerAug, StainEstimate
 from histodg.stain.scanner import ScannerDraws
 from histodg.training.augmentation.device import DeviceScanner, augment_batch, device_stain_of
 from histodg.training.augmentation.protocol import Draws
-from histodg.training.patches.feed import Made
+from histodg.training.patches.feed import PixelsAndDraws
 
 
 @dataclass(frozen=True)
-class Chances:
+class RandomParams:
     """Holds the random parameters of some samples, for each augmentation that the method has."""
 
     rows: Rows
@@ -55,7 +55,7 @@ class Augmentation:
             return False
         return self.on_device
 
-    def __call__(self, images: list[Image] | None, params: Chances) -> Made:
+    def __call__(self, images: list[Image] | None, params: RandomParams) -> PixelsAndDraws:
         draws = self._draws(params) if self.on_device else None
         if images is None:
             return None, draws
@@ -64,7 +64,7 @@ class Augmentation:
             pixels[number] = self._on_host(image, number, params)
         return pixels, draws
 
-    def _on_host(self, image: Image, number: int, params: Chances) -> Image:
+    def _on_host(self, image: Image, number: int, params: RandomParams) -> Image:
         if self.augmenter and not self.device_stain:
             stain = StainEstimate.from_row(self._stains[params.rows[number]])
             image = self.augmenter(image, params.stain_generators[number], stain)
@@ -74,7 +74,7 @@ class Augmentation:
             image = self.scanner.apply(image, ScannerDraws(*params.scans[number].tolist()))
         return params.crops[number].apply(image, self.mirror) if params.crops else image
 
-    def _draws(self, params: Chances) -> NDArray[np.float32]:
+    def _draws(self, params: RandomParams) -> NDArray[np.float32]:
         """Packs what the device needs into one row a sample: stain, then scanner, then crop."""
         columns: list[NDArray[np.floating]] = [np.empty((len(params.rows), 0))]
         if self.device_stain:

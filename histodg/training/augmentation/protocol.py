@@ -53,10 +53,6 @@ class Draws(NamedTuple):
         return jitter_colour(result, self.brightness, self.saturation, self.hue)
 
 
-def augment(image: Image, random: np.random.Generator, smallest_crop: float, rotate: bool) -> Image:
-    return Draws.make(random, len(image), smallest_crop, rotate).apply(image)
-
-
 def _crop_box(side: int, random: np.random.Generator, smallest: float) -> tuple[int, int, int, int]:
     """Draws a crop's top, left, height and width. After ten that do not fit, it is the patch."""
     for _ in range(10):

@@ -15,7 +15,7 @@ from histodg.models.pooling import MARKS, POOLINGS, ROWS_AT_ONCE, Pooling
 from histodg.models.probe import bag_statistics
 from histodg.planning.methods import Method
 from histodg.planning.resolved import ResolvedMethod
-from histodg.runs.record import RunSpec
+from histodg.runs.spec import RunSpec
 from histodg.shards.bags import BagReader
 from histodg.shards.index import Index
 from histodg.shards.reader import Reader

@@ -19,15 +19,19 @@ from histodg.config import StreamSettings
 from histodg.embedding.embedder import Embedder, precision_name
 from histodg.embedding.store import read_features, write_features
 from histodg.errors import UserError
-from histodg.planning.specs import ResolvedMethod
+from histodg.planning.resolved import ResolvedMethod
 from histodg.runs.features import EmbeddingStats, FeaturePart, find_features, store_of
 from histodg.shards.index import Index, read_index
 from histodg.shards.reader import Reader, Rows
 from histodg.shards.streaming import open_or_stream
-from histodg.training.augmentation.host_and_device import Augmentation, Chances, DeviceAugmentation
+from histodg.training.augmentation.host_and_device import (
+    Augmentation,
+    DeviceAugmentation,
+    RandomParams,
+)
 from histodg.training.machine_use import MachineUse
 from histodg.training.patches.cache import PatchCache
-from histodg.training.patches.feed import ROWS_A_JOB, Fed, Made, PatchFeed, joined
+from histodg.training.patches.feed import ROWS_A_JOB, PatchBatch, PatchFeed, PixelsAndDraws, joined
 from histodg.training.patches.rows import FIT_PATCHES_PER_DOMAIN, sample_of
 from histodg.workspace import Workspace
 
@@ -52,12 +56,14 @@ class _ViewMaker:
     augmentations: Mapping[tuple[str, ...], Augmentation]
     """The keys are the domains that each was fitted on."""
 
-    def __call__(self, job: _PatchRange, rows: Rows, images: list[Image] | None) -> Made:
+    def __call__(self, job: _PatchRange, rows: Rows, images: list[Image] | None) -> PixelsAndDraws:
         made = [self._view(part, job.first, rows, images) for part in job.parts]
         pixels, draws = ([v for v in values if v is not None] for values in zip(*made, strict=True))
         return np.stack(pixels) if pixels else None, np.stack(draws) if draws else None
 
-    def _view(self, part: FeaturePart, first: int, rows: Rows, images: list[Image] | None) -> Made:
+    def _view(
+        self, part: FeaturePart, first: int, rows: Rows, images: list[Image] | None
+    ) -> PixelsAndDraws:
         own = None if images is None else np.stack(images)  # A plug-in may change what it gets.
         if not part.view:
             return own, None
@@ -68,7 +74,7 @@ class _ViewMaker:
         scans = (
             scanner.draw(np.random.default_rng([seed, first, 3]), len(rows)) if scanner else None
         )
-        return augmentation(None if own is None else list(own), Chances(rows, sources, scans))
+        return augmentation(None if own is None else list(own), RandomParams(rows, sources, scans))
 
 
 class _ViewEmbedder:
@@ -109,7 +115,7 @@ class _ViewEmbedder:
             if own.augmenter:
                 own.augmenter.fit(sample_of(self._feed, [self.rows[name] for name in domains]))
 
-    def stream(self, domains: Sequence[Sequence[FeaturePart]]) -> Iterator[Fed]:
+    def stream(self, domains: Sequence[Sequence[FeaturePart]]) -> Iterator[PatchBatch]:
         """Loads the patches for each domain's parts, without a pause between the domains."""
         jobs = [
             _PatchRange(parts, first)
@@ -121,7 +127,7 @@ class _ViewEmbedder:
         )
 
     def features(
-        self, parts: Sequence[FeaturePart], stream: Iterator[Fed], advance: Advance
+        self, parts: Sequence[FeaturePart], stream: Iterator[PatchBatch], advance: Advance
     ) -> list[Tensor]:
         """Returns the features of the stream's next domain, whose parts these are, on the host."""
         own = islice(stream, -(-len(self.rows[parts[0].domain]) // ROWS_A_JOB))
@@ -138,7 +144,7 @@ class _ViewEmbedder:
     def close(self) -> None:
         self._feed.close()
 
-    def _embed(self, parts: Sequence[FeaturePart], batch: list[Fed]) -> Tensor:
+    def _embed(self, parts: Sequence[FeaturePart], batch: list[PatchBatch]) -> Tensor:
         device = self.embedder.device
         pixels = joined([fed.pixels for fed in batch], device, -4)
         drawn = [fed.draws for fed in batch if fed.draws is not None]
@@ -250,7 +256,11 @@ class PatchFeatures:
         )
 
     def _make(
-        self, parts: Sequence[FeaturePart], views: _ViewEmbedder, stream: Iterator[Fed], tell: Tell
+        self,
+        parts: Sequence[FeaturePart],
+        views: _ViewEmbedder,
+        stream: Iterator[PatchBatch],
+        tell: Tell,
     ) -> None:
         for part in parts:
             for leftover in store_of(self.workspace).glob(f".{part.name}.*.partial"):

@@ -11,7 +11,7 @@ from histodg.algorithms.distributed import World
 from histodg.models.adapter import Adapter
 from histodg.planning.resolved import ResolvedMethod
 from histodg.runs.features import FeaturePart
-from histodg.runs.record import RunSpec
+from histodg.runs.spec import RunSpec
 from histodg.shards.index import Index
 from histodg.training.machine_use import MachineUse
 from histodg.training.order import Rows

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from histodg.errors import UserError
 from histodg.runs.features import FeaturePart
-from histodg.runs.record import RunSpec
+from histodg.runs.spec import RunSpec
 from histodg.training.order import FEWEST_ALIGNED
 
 MAX_ITERATIONS = 200

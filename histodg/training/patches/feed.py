@@ -21,13 +21,13 @@ ROWS_A_JOB = 64
 """Larger batches are joined from such parts, which bounds the memory that loaders hold."""
 
 JobT = TypeVar("JobT")
-Made = tuple[NDArray[np.uint8] | None, NDArray[np.float32] | None]
+PixelsAndDraws = tuple[NDArray[np.uint8] | None, NDArray[np.float32] | None]
 """This holds pixels, and the draws for whatever augmentation is left to the device."""
-Work = Callable[[JobT, Rows, list[Image] | None], Made]
+Work = Callable[[JobT, Rows, list[Image] | None], PixelsAndDraws]
 """A loader calls this with a job, its rows, and their patches unless the device keeps those."""
 
 
-class Fed(NamedTuple):
+class PatchBatch(NamedTuple):
     """Holds a batch's pixels, and the draws for the augmentation that the device still applies."""
 
     pixels: Tensor
@@ -89,17 +89,17 @@ class PatchFeed:
         else:
             self.kept = cache.open(HostPatches, index, device)
         self._idle: dict[Work[Any] | None, Loaders[Any, _Loaded]] = {}
-        self._streams: WeakSet[Generator[Fed, None, None]] = WeakSet()
+        self._streams: WeakSet[Generator[PatchBatch, None, None]] = WeakSet()
 
     def stream(
         self, work: Work[JobT] | None, jobs: Sequence[JobT], rows_of: Callable[[JobT], Rows]
-    ) -> Iterator[Fed]:
+    ) -> Iterator[PatchBatch]:
         """Yields each job's batch in order, while loaders prepare the coming ones."""
         stream = self._stream(work, jobs, rows_of)
         self._streams.add(stream)
         return stream
 
-    def one(self, work: Work[JobT], job: JobT, rows: Rows) -> Fed:
+    def one(self, work: Work[JobT], job: JobT, rows: Rows) -> PatchBatch:
         """Loads one job's batch at once, in this process."""
         (order,) = self._orders([job], lambda _: rows)
         return self._batch(*order[1:], _LoadJob(self.reader, self._host, work)(order))
@@ -132,7 +132,7 @@ class PatchFeed:
 
     def _stream(
         self, work: Work[JobT] | None, jobs: Sequence[JobT], rows_of: Callable[[JobT], Rows]
-    ) -> Generator[Fed, None, None]:
+    ) -> Generator[PatchBatch, None, None]:
         loaders = self._idle.pop(work, None) or Loaders(
             _LoadJob(self.reader, self._host, work), self.reader, self.workers, self.device
         )
@@ -162,18 +162,18 @@ class PatchFeed:
             on_their_way[unread] = self.kept.slots[unread] >= 0
             yield unread
 
-    def _batch(self, rows: Rows, asked: Rows, loaded: _Loaded) -> Fed:
+    def _batch(self, rows: Rows, asked: Rows, loaded: _Loaded) -> PatchBatch:
         """Completes what a loader sent with the patches that the device keeps."""
         draws = None if loaded.draws is None else on_device(loaded.draws, self.device)
         if isinstance(self.kept, HostPatches):
             assert loaded.pixels is not None
-            return Fed(loaded.pixels, draws)
+            return PatchBatch(loaded.pixels, draws)
         absent = self.kept.absent(rows)
         if len(absent) and not np.isin(absent, asked).all():
             # Another feed of the same cache has taken their slots since they were asked for.
             asked = np.unique(absent)
             loaded = _LoadJob[None](self.reader, None, None)((None, rows, asked))
-        return Fed(self.kept.gather(rows, asked, loaded.pixels), draws)
+        return PatchBatch(self.kept.gather(rows, asked, loaded.pixels), draws)
 
 
 def joined(parts: Sequence[Tensor], device: torch.device, dimension: int = 0) -> Tensor:

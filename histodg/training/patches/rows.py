@@ -16,16 +16,20 @@ from histodg.embedding.embedder import batch_size_on, choose_precision, disagree
 from histodg.models import Backbone, trainable_backbone
 from histodg.models.inference import CHECKED_IMAGES, agree
 from histodg.planning.resolved import ResolvedMethod
-from histodg.runs.record import Protocol, RunSpec
+from histodg.runs.spec import Protocol, RunSpec
 from histodg.shards.index import Index
 from histodg.shards.reader import Reader
 from histodg.stain import Augmenter, ScannerAug
-from histodg.training.augmentation.host_and_device import Augmentation, Chances, DeviceAugmentation
+from histodg.training.augmentation.host_and_device import (
+    Augmentation,
+    DeviceAugmentation,
+    RandomParams,
+)
 from histodg.training.augmentation.protocol import Draws
 from histodg.training.machine_use import MachineUse
 from histodg.training.order import WINDOW_SHARDS, Rows
 from histodg.training.patches.cache import PatchCache
-from histodg.training.patches.feed import Fed, Made, PatchFeed
+from histodg.training.patches.feed import PatchBatch, PatchFeed, PixelsAndDraws
 from histodg.training.rows import Batch, Encoder, RunRows
 
 FIT_PATCHES_PER_DOMAIN = 256
@@ -47,7 +51,7 @@ class _StepWork:
     batch_size: int
     mine: range
 
-    def __call__(self, step: int, rows: Rows, images: list[Image] | None) -> Made:
+    def __call__(self, step: int, rows: Rows, images: list[Image] | None) -> PixelsAndDraws:
         augmentation, protocol = self.augmentation, self.protocol
         samples = [(seed, step, position, 1) for seed in self.seeds for position in self.mine]
         crops = [
@@ -64,7 +68,7 @@ class _StepWork:
         if scanner := augmentation.scanner:
             sources = (np.random.default_rng([seed, step, 3]) for seed in self.seeds)
             scans = np.concatenate([scanner.draw(s, self.batch_size)[self.mine] for s in sources])
-        return augmentation(images, Chances(rows, stain_generators, scans, crops))
+        return augmentation(images, RandomParams(rows, stain_generators, scans, crops))
 
 
 class PatchRows(RunRows):
@@ -162,7 +166,7 @@ class PatchRows(RunRows):
     def _my_rows(self, step: int) -> Rows:
         return self.batch_rows(step)[:, self._work.mine].ravel()
 
-    def _batch(self, step: int, patches: Fed) -> Batch:
+    def _batch(self, step: int, patches: PatchBatch) -> Batch:
         shape = len(self.orders), len(self._work.mine)
         pixels, *draws = (part.unflatten(0, shape) for part in patches if part is not None)
         return pixels, torch.from_numpy(self.labels[self.batch_rows(step)]), *draws

@@ -1,0 +1,10 @@
+"""The reasons why a method may not be applicable, in words that follow its name."""
+
+NEEDS_PIXELS = "needs pixels, and train.frozen leaves only features"
+NEEDS_FINE_TUNING = "changes how a backbone is fine-tuned, and here there are only features"
+NEEDS_FEATURES = "works on stored features, and train.frozen is false"
+NEEDS_BAGS = "describes a slide's bag of features, and here a sample is a patch"
+NEEDS_TWO_DOMAINS = "needs two training domains, and there is only one"
+NEEDS_CLASSES = "needs unordered classes, and this dataset has another kind of target"
+NEEDS_IMAGES = "needs pixels, and this dataset holds only stored features"
+NEEDS_PATCHES = "trains on pixels, and here a sample is a slide's bag of features"
