@@ -6,7 +6,7 @@
 
 Each row has a process of its own, so one that fails, hangs or spoils its CUDA context stops no
 other. Its preparations, such as making data and compiling, run side by side before it. A row and
-its preparations have eight minutes together. A failed row is an error; a missed target is not.
+its preparations have eight minutes together. A failed row is an error, and a slow one is not.
 """
 
 import argparse

@@ -60,10 +60,6 @@ def _apart(what: str) -> Iterator[None]:
     print(f"apart   {what}: {time.perf_counter() - started:.0f} s")
 
 
-def _verdict(met: bool, target: str) -> str:
-    return f"(target {target}: {'met' if met else 'MISSED'})"
-
-
 def _settings(setup: Setup, bench: Bench, method: str = "ERM", **train: object) -> Settings:
     fast = {"compile": True, "capture": True, "augment_on": "device"}
     return bench.settings(method, setup.size.backbone, setup.size.batch, **fast, **train)
@@ -106,7 +102,7 @@ def step(setup: Setup, large: bool) -> None:
     print(
         f"timed   ERM step, {size.backbone}, {DOMAINS - 1} × {size.batch} patches of {side} px, "
         f"with augmentation: {ours:.1f} ms, {ours / plain:.2f}× the {plain:.1f} ms of a plain "
-        f"compiled and captured step {_verdict(ours <= 1.3 * plain, '1.3×')}"
+        "compiled and captured step"
     )
 
 
@@ -169,8 +165,7 @@ def run(setup: Setup) -> None:
     peer = size.scale * Baseline.seconds(checkpoints, size.checkpoints, PEER_CHECKPOINTS)
     print(
         f"timed   The authors' recipe, from {PEER_CHECKPOINTS} checkpoints of a run 1/{size.scale} "
-        f"as large: {peer:.0f} s. Ours is {peer / ours:.1f}× as fast "
-        f"{_verdict(peer >= 10 * ours, '10×')}"
+        f"as large: {peer:.0f} s. Ours is {peer / ours:.1f}× as fast"
     )
 
 
@@ -181,10 +176,7 @@ def stains(setup: Setup) -> None:
     erm, _ = _run(setup, bench, "ERM", 1)
     for method in ("Macenko", "StainAug"):
         seconds, _ = _run(setup, bench, method, 1)
-        print(
-            f"timed   {method} run: {seconds:.1f} s, {seconds / erm:.2f}× ERM's {erm:.1f} s "
-            f"{_verdict(seconds <= 1.15 * erm, '1.15×')}"
-        )
+        print(f"timed   {method} run: {seconds:.1f} s, {seconds / erm:.2f}× ERM's {erm:.1f} s")
 
 
 def _frozen(setup: Setup, bench: Bench) -> Settings:
@@ -200,8 +192,7 @@ def _beside_the_bare_pass(setup: Setup, work: str, patches: int, seconds: float)
     ours, peer = patches / seconds, count / _seconds_a_call(setup, {"bare": bare})["bare"]
     print(
         f"timed   {work} {patches:,} patches of {size.large} px, {size.backbone}: {ours:,.0f} a "
-        f"second, {peer / ours:.2f}× the time of the bare forward pass "
-        f"{_verdict(peer <= 1.2 * ours, '1.2×')}"
+        f"second, {peer / ours:.2f}× the time of the bare forward pass"
     )
 
 

@@ -32,7 +32,7 @@ from histodg.workspace.template import create_workspace
 DOMAINS = 4
 SLIDES = 100
 SAMPLE_EVERY_SECONDS = 0.5
-MEMORY_TARGET = 2e9
+MEMORY_LIMIT = 2e9
 
 PEER = """
 import csv, pathlib, sys
@@ -162,8 +162,8 @@ def main() -> None:
         f"\nA patch of {sizes[-1]:,} takes {each[-1] / each[0]:.2f} times as long as one of "
         f"{sizes[0]:,} (1 or less is linear). Peak memory is {peak / 1e9:.2f} GB."
     )
-    if peak > MEMORY_TARGET:
-        sys.exit(f"That is above the target of {MEMORY_TARGET / 1e9:g} GB.")
+    if peak > MEMORY_LIMIT:
+        sys.exit(f"That is more than {MEMORY_LIMIT / 1e9:g} GB.")
 
 
 if __name__ == "__main__":

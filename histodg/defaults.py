@@ -9,6 +9,8 @@ from collections.abc import Mapping
 DEMO = "demo"
 TINY = "tiny"
 """The one backbone that is not pretrained."""
+BLEND = "Blend"
+"""This names the average of several methods, in reports and for `fit`."""
 BACKBONE, BACKBONE_SIZE = "facebook/dinov2-small", 112
 
 DEMO_STEPS = 320

@@ -24,21 +24,11 @@ if TYPE_CHECKING:
 
     from histodg.analysis.results import Results
 
-BLEND = "Blend"
 LEAST_LAG = 0.02
 """A method that lags the best by less than two points stays, however steady that lag is."""
 SHARED_TRAINING = 1.4
 """The folds' models share most of their training patients, so their luck is alike. A lag varies
 about this much more than its spread between sites shows."""
-
-
-def is_blend(method: str) -> bool:
-    """Tells whether a user means the blend by this name. A plug-in's rule that has it keeps it."""
-    if method.strip().lower() != BLEND.lower():
-        return False
-    from histodg.algorithms import ALGORITHMS  # slow: it brings torch
-
-    return BLEND not in ALGORITHMS
 
 
 def hold_up(merits: Floats, weights: Floats) -> NDArray[np.bool_]:

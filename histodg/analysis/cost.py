@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import median
 
-from histodg.analysis.blend import BLEND
 from histodg.analysis.results import Results
+from histodg.defaults import BLEND
 from histodg.runs.record import RunRecord
 from histodg.workspace.paths import ORIGINAL
 

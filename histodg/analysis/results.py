@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import fmean
 
 from histodg.analysis import ensembles
-from histodg.analysis.blend import BLEND, Blender
+from histodg.analysis.blend import Blender
 from histodg.analysis.roster import Roster
 from histodg.analysis.selection import Pick, Selector, select
 from histodg.analysis.sites import Sites
@@ -22,6 +22,7 @@ from histodg.analysis.summaries import (
 from histodg.analysis.tallies import ClassTally, Tally
 from histodg.analysis.tally_store import TallyStore
 from histodg.config import Metric, ReportSettings
+from histodg.defaults import BLEND
 from histodg.errors import UserError
 from histodg.runs.collection import Gathered
 from histodg.runs.fold import NO_ORACLE_IN_FOLDS

@@ -5,13 +5,12 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from histodg.analysis.blend import BLEND
 from histodg.analysis.comparison import Comparison, Difference, compare
 from histodg.analysis.evidence import Evidence, read_evidence
 from histodg.analysis.forecast import Forecast, forecast_for
 from histodg.analysis.recipes import own_settings, plain_counterpart
 from histodg.analysis.results import Results
-from histodg.defaults import TINY
+from histodg.defaults import BLEND, TINY
 from histodg.targets import MEASURES
 
 NEAR_TIE = 0.01

@@ -14,19 +14,18 @@ from filelock import FileLock, Timeout
 from histodg._util.files import write_text
 from histodg._util.progress import counted, say
 from histodg._util.yaml_text import edit_params
-from histodg.analysis.blend import BLEND, is_blend
 from histodg.audit.report import inspect_dataset
 from histodg.auto.budget import Budget
 from histodg.auto.outcome import AutoResult, describe
 from histodg.auto.portfolio import Candidate, portfolio
 from histodg.config import Settings, load_settings
 from histodg.dataset import SMALL_SUFFIX, DatasetInfo
-from histodg.defaults import DEMO
+from histodg.defaults import BLEND, DEMO
 from histodg.deploy.card import is_model, read_card
 from histodg.errors import UserError
 from histodg.planning.applicability import resolve_methods
 from histodg.planning.checks import require_hyperparameters
-from histodg.planning.methods import Method
+from histodg.planning.methods import Method, is_blend
 from histodg.planning.resolved import ResolvedMethod
 from histodg.planning.specs import plan_runs
 from histodg.plugins import reload_plugins

@@ -8,13 +8,13 @@ from statistics import fmean
 
 from histodg._util.progress import counted
 from histodg._util.wording import listing
-from histodg.analysis.blend import BLEND
 from histodg.analysis.forecast import analyse_sites
 from histodg.analysis.intervals import LEVEL
 from histodg.analysis.results import Results
 from histodg.analysis.summaries import Summary
 from histodg.analysis.tallies import ClassTally
 from histodg.analysis.verdict import Verdict
+from histodg.defaults import BLEND
 from histodg.deploy.card import NOT_USABLE, read_card
 from histodg.render.formats import printable
 from histodg.render.report import Report

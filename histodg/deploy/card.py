@@ -12,11 +12,11 @@ from safetensors import SafetensorError, safe_open
 
 from histodg._util.stored import Stored
 from histodg.algorithms import ALGORITHMS
-from histodg.analysis.blend import BLEND
 from histodg.analysis.forecast import Forecast
 from histodg.analysis.recalibration import Recalibration
 from histodg.config import Metric
 from histodg.dataset import encoder_name, same_scale
+from histodg.defaults import BLEND
 from histodg.deploy import card_text
 from histodg.deploy.familiarity import Limit
 from histodg.deploy.members import BackboneCard, Member, without_folders

@@ -1,12 +1,12 @@
 """The verdict's last answer: what would settle an open question, and what to train or to try."""
 
 from histodg._util.progress import counted
-from histodg.analysis.blend import BLEND
 from histodg.analysis.cost import seconds_a_trial
 from histodg.analysis.outlook import EVEN_ODDS, USUAL_TRIALS
 from histodg.analysis.results import Results
 from histodg.analysis.summaries import Scale
 from histodg.analysis.verdict import NEAR_TIE, Verdict
+from histodg.defaults import BLEND
 from histodg.render.table import time_text
 
 IMBALANCED = 1.3

@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from histodg._util.files import write_json, write_text
-from histodg.analysis.blend import BLEND
 from histodg.analysis.results import Results
 from histodg.analysis.summaries import Summary
 from histodg.config import Metric, ReportSettings
+from histodg.defaults import BLEND
 from histodg.render.context import protocol_lines, redactor, warnings
 from histodg.render.formats import (
     Field,

@@ -9,6 +9,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from histodg._util.files import slug
+from histodg._util.patients import number_patients
 from histodg._util.progress import plural
 from histodg.analysis import pooled_predictions
 from histodg.analysis.case_scores import Jackknifed, mean_over_trials, measures_of, score_cases
@@ -25,7 +26,6 @@ from histodg.render.entries import case, dataset_label
 from histodg.render.forest import Forest, ForestRow, forest_plot
 from histodg.render.pages import RowKeys
 from histodg.render.table import Table, TableEntry, score, words
-from histodg.shards.splits import number_patients
 from histodg.targets import PERCENT, Target
 from histodg.targets.curves import Chart
 from histodg.workspace import Workspace

@@ -16,10 +16,10 @@ from numpy.typing import NDArray
 from pyarrow import parquet
 
 from histodg._util.files import write_bytes
+from histodg._util.patients import number_patients
 from histodg.errors import DamagedFile, require_format
 from histodg.runs.integrity import CHECKSUM_KEY, UNSEALED, is_whole, sealed
 from histodg.runs.record import Scores
-from histodg.shards.splits import number_patients
 from histodg.targets import Classes, Target
 from histodg.targets.base import Predictions, Truth
 

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from histodg._util.files import seed_from
+from histodg._util.patients import number_patients
 from histodg.config import SplitSettings
 from histodg.errors import UserError
 from histodg.shards.index import Location, read_index
@@ -55,13 +56,6 @@ def deal(sizes: NDArray[np.integer], count: int, needed: int | None = None) -> N
         folds[unit] = (held @ shares[unit]).argmin()
         held[folds[unit]] += shares[unit]
     return folds
-
-
-def number_patients(groups: NDArray[np.str_]) -> NDArray[np.int64]:
-    """Numbers each sample's patient from 0. A sample of unknown group is a patient of its own."""
-    unknown, patients = groups == "", np.unique(groups, return_inverse=True)[1]
-    patients[unknown] = len(groups) + np.arange(unknown.sum())
-    return np.asarray(np.unique(patients, return_inverse=True)[1])
 
 
 def split_domain(

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 from histodg._util.private_paths import is_shortened
 from histodg._util.yaml_text import yaml_value
-from histodg.analysis.blend import BLEND, is_blend
 from histodg.analysis.results import Results
 from histodg.config import Settings
-from histodg.defaults import DEMO
+from histodg.defaults import BLEND, DEMO
 from histodg.migrations.records import settings_of_old_runs
+from histodg.planning.methods import is_blend
 from histodg.planning.recorded_settings import settings_of_run
 from histodg.planning.robust import ROBUST
 from histodg.runs.record import RunRecord

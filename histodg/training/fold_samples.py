@@ -6,10 +6,11 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from histodg._util.patients import number_patients
 from histodg.errors import UserError
 from histodg.runs.fold import ALL_SITES, Dealing
 from histodg.runs.spec import RunSpec
-from histodg.shards.splits import Split, deal, number_patients, split_bags, split_domain
+from histodg.shards.splits import Split, deal, split_bags, split_domain
 from histodg.training.order import Rows
 
 

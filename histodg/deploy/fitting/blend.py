@@ -4,9 +4,9 @@ from collections import Counter
 from statistics import median_high
 
 from histodg._util.progress import say
-from histodg.analysis.blend import BLEND
 from histodg.analysis.results import Results
 from histodg.config import Settings
+from histodg.defaults import BLEND
 from histodg.deploy.fitting.assembly import Trained, assemble
 from histodg.deploy.fitting.compared_runs import held_out_results, scores_for_the_card
 from histodg.deploy.model import Model

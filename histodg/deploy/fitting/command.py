@@ -6,13 +6,13 @@ from pathlib import Path
 from histodg._util.outputs import require_writable
 from histodg._util.progress import say
 from histodg._util.yaml_text import yaml_value
-from histodg.analysis.blend import is_blend
 from histodg.config import Settings, load_settings
 from histodg.deploy.card import is_model, read_card
 from histodg.deploy.fitting.final_runs import final_settings, fit, require_savable
 from histodg.deploy.model import Model, another_model, require_no_stage_output
 from histodg.errors import UserError
 from histodg.planning.checks import require_hyperparameters
+from histodg.planning.methods import is_blend
 from histodg.planning.resolved import ResolvedMethod
 from histodg.planning.specs import final_runs_of
 from histodg.plugins import reload_plugins

@@ -1,7 +1,6 @@
 """Training one method for use, on every domain that may train."""
 
 from histodg._util.progress import say
-from histodg.analysis.blend import is_blend
 from histodg.config import Metric, Settings, describe_defaults, load_settings
 from histodg.deploy.fitting.assembly import Trained, assemble
 from histodg.deploy.fitting.blend import fit_blend
@@ -11,6 +10,7 @@ from histodg.errors import UserError
 from histodg.planning.applicability import resolve_methods
 from histodg.planning.checks import check_selectable
 from histodg.planning.folds import final_fold
+from histodg.planning.methods import is_blend
 from histodg.planning.resolved import ResolvedMethod
 from histodg.planning.robust import describe_recipe
 from histodg.planning.specs import final_runs_of
