@@ -1,6 +1,8 @@
 """Run keys, shard checksums and scores that no change of the code's structure may move.
 
-The values in golden.json are those of commit 815560d. The data is synthetic.
+The values in golden.json are those of commit 815560d, whose shards of bags held labels. An index
+still gives the checksums of those, and "bags without labels" has those of the files. The data is
+synthetic.
 """
 
 import hashlib
@@ -13,6 +15,7 @@ import pytest
 from PIL import Image
 
 from histodg import Study
+from histodg.shards.index import Location, read_description
 
 GOLDEN = Path(__file__).with_name("golden.json")
 SETTINGS = {
@@ -83,13 +86,21 @@ def results_of_every_design(folder):
         file.relative_to(root).as_posix(): hashlib.md5(file.read_bytes()).hexdigest()
         for file in sorted(root.glob("data/shards/**/*.tar"))
     }
-    return {"shards": shards, "losses by run key": losses, "reported": reported}
+    bags = {name: md5 for name, md5 in shards.items() if "/bags/" in name}
+    labelled = read_description(Location.of(study.workspace, "bags")).labelled_md5s
+    return {
+        "shards": shards | dict(zip(bags, labelled, strict=True)),
+        "bags without labels": bags,
+        "losses by run key": losses,
+        "reported": reported,
+    }
 
 
 @pytest.mark.slow
 def test_every_design_keeps_its_keys_shards_and_scores(tmp_path):
     golden, found = json.loads(GOLDEN.read_text()), results_of_every_design(tmp_path)
     assert found["shards"] == golden["shards"]
+    assert found["bags without labels"] == golden["bags without labels"]
     assert found["losses by run key"].keys() == golden["losses by run key"].keys()
     for key, losses in golden["losses by run key"].items():
         assert found["losses by run key"][key] == pytest.approx(losses, abs=2e-4)

@@ -25,10 +25,9 @@ def test_a_rehearsal_prints_every_row(shell):
     printed = shell(sys.executable, "-m", "benchmarks.gpu", "--rehearse", *rows, cwd=REPOSITORY)
     assert "FAILED" not in printed and "warning " not in printed
     assert "ok      a false declaration falls back" in printed
-    targets = [line.split("(target ")[1] for line in printed.splitlines() if "(target " in line]
-    expected = ["1.3×", "1.3×", "10×", "1.15×", "1.15×", "1.2×", "1.2×"]
     assert "ok      a ViT by Probe and ERM" in printed and "ok      bags through" in printed
-    assert [target.split(":")[0] for target in targets] == expected
+    peers = {"compiled and captured step": 2, "× as fast": 1, "× ERM's": 2, "bare forward pass": 2}
+    assert {peer: printed.count(peer) for peer in peers} == peers
 
 
 @pytest.mark.slow

@@ -24,8 +24,9 @@ from histodg.defaults import BLEND, DEMO
 from histodg.deploy.card import is_model, read_card
 from histodg.errors import UserError
 from histodg.planning.applicability import resolve_methods
+from histodg.planning.blend_name import is_blend
 from histodg.planning.checks import require_hyperparameters
-from histodg.planning.methods import Method, is_blend
+from histodg.planning.methods import Method
 from histodg.planning.resolved import ResolvedMethod
 from histodg.planning.specs import plan_runs
 from histodg.plugins import reload_plugins

@@ -4,7 +4,6 @@ import re
 from dataclasses import dataclass
 
 from histodg.algorithms import ALGORITHMS
-from histodg.defaults import BLEND
 from histodg.errors import UserError, unknown
 from histodg.models import BACKBONES, ENCODERS, SSL
 from histodg.planning.parts import PARTS, SWAD, Part
@@ -19,11 +18,6 @@ ORDER_IN_NAME = (
 OF_STEPS = ("recipe", "rule", "tuning", "balance", "start", "averaging", "adaptation")
 """A probe takes no steps, and so none of these parts."""
 OF_A_PROBE = ("spread", "intercepts")
-
-
-def is_blend(method: str) -> bool:
-    """Tells whether a user means the blend by this name. A plug-in's rule that has it keeps it."""
-    return method.strip().lower() == BLEND.lower() and BLEND not in ALGORITHMS
 
 
 @dataclass(frozen=True)

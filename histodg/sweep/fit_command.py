@@ -10,7 +10,7 @@ from histodg.analysis.results import Results
 from histodg.config import Settings
 from histodg.defaults import BLEND, DEMO
 from histodg.migrations.records import settings_of_old_runs
-from histodg.planning.methods import is_blend
+from histodg.planning.blend_name import is_blend
 from histodg.planning.recorded_settings import settings_of_run
 from histodg.planning.robust import ROBUST
 from histodg.runs.record import RunRecord

@@ -44,7 +44,7 @@ class ReportOptions(RunFilters, total=False):
 
     A column of many numbers is cut into thirds."""
     baseline: Annotated[str | None, Flag("NAME")]
-    """Compare the other methods with this one. Default: ERM."""
+    """Compare the other methods with this one. Default: ERM, or Probe if ERM did not run."""
     compare: Annotated[Names | None, Flag("SETTING")]
     """Give each value of a setting its own rows, as for `train.backbone`. Repeatable.
 

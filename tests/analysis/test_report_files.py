@@ -139,7 +139,8 @@ def test_the_files_name_nobody_and_the_workspace_resolves_their_keys(folder, stu
         assert label == ["normal", "tumor"][number % 2]
         assert rows.at[patient, "patient"] == f"slide{number // (SIZE // 5)}"
     staged = shell("git", "add", "--all", "--dry-run", cwd=workspace.root)
-    assert "report/report.html" in staged and "row-keys" not in staged
+    assert "report/scores.csv" in staged
+    assert not any(name in staged for name in ("report.html", "predictions.csv", "row-keys"))
 
 
 @pytest.mark.slow

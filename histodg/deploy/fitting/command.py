@@ -11,8 +11,8 @@ from histodg.deploy.card import is_model, read_card
 from histodg.deploy.fitting.final_runs import final_settings, fit, require_savable
 from histodg.deploy.model import Model, another_model, require_no_stage_output
 from histodg.errors import UserError
+from histodg.planning.blend_name import is_blend
 from histodg.planning.checks import require_hyperparameters
-from histodg.planning.methods import is_blend
 from histodg.planning.resolved import ResolvedMethod
 from histodg.planning.specs import final_runs_of
 from histodg.plugins import reload_plugins

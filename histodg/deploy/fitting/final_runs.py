@@ -8,9 +8,9 @@ from histodg.deploy.fitting.compared_runs import held_out_scores, unlike_the_run
 from histodg.deploy.model import Model
 from histodg.errors import UserError
 from histodg.planning.applicability import resolve_methods
+from histodg.planning.blend_name import is_blend
 from histodg.planning.checks import check_selectable
 from histodg.planning.folds import final_fold
-from histodg.planning.methods import is_blend
 from histodg.planning.resolved import ResolvedMethod
 from histodg.planning.robust import describe_recipe
 from histodg.planning.specs import final_runs_of
