@@ -13,7 +13,7 @@ from histodg.errors import friendly_errors
 
 def search_old_objects_less() -> None:
     """Python would spend a second on torch's objects as they are imported, and one as it exits."""
-    gc.set_threshold(*gc.get_threshold()[:2], 100)
+    gc.set_threshold(10_000)
     atexit.register(gc.freeze)
 
 

@@ -5,13 +5,14 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 from histodg.algorithms import ALGORITHMS
 from histodg.models.probe import BagStatistics, probe_encoder
 from histodg.planning.resolved import ResolvedMethod
 from histodg.runs.record import Checkpoint
-from histodg.targets import Classes, Target
+from histodg.targets import Classes, Floats, Target
 from histodg.training.evaluation import Diverged, Evaluator
 from histodg.training.history import History, Outcome
 from histodg.training.order import Rows
@@ -36,48 +37,44 @@ def solve(
     any width. `sites` numbers each sample's site. Each site then has an intercept of its own, which
     absorbs its prevalence, and the one that is returned is their mean.
     """
+    # torch has this solver too, but its optimizers spend seconds on importing the compiler.
+    from scipy.optimize import minimize
+
     count, width = features.shape
     # Grades have an output for each border between them, and those share their coefficients.
     outputs = target.width if target.has_class_logits else 1
     variance = target.prior_variance / penalty
-    # The unknowns are in units of their prior deviations, where the penalty is a plain square.
-    slopes = features.new_zeros(outputs, width, requires_grad=True)
-    intercepts = features.new_zeros(target.width, requires_grad=True)
     site_count = 1 if sites is None else int(sites.max()) + 1
-    shifts = features.new_zeros(site_count, outputs, requires_grad=True)
-    slope_unit, shift_unit = (variance / width) ** 0.5, (variance / 2) ** 0.5
-    # These two scales change no result. They make all unknowns about as steep, for the solver.
-    intercept_unit = slope_unit
-    shift_scale = slope_unit * site_count**0.5 / shift_unit
+    sizes = [outputs * width, target.width, site_count * outputs]
+    # The slopes are in units of their prior deviation, where the penalty is a plain square.
+    slope_unit, shift_deviation = (variance / width) ** 0.5, (variance / 2) ** 0.5
+    # This changes no result. It makes the sites' shifts about as steep as the rest, for the solver.
+    shift_unit = slope_unit * site_count**0.5
 
-    def site_shifts() -> Tensor:
-        return (
-            shifts.new_zeros(count, outputs)
-            if sites is None
-            else shift_unit * shift_scale * shifts[sites]
+    def model(unknowns: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns the coefficients, each sample's intercepts, and the penalty."""
+        slopes, intercepts, shifts = unknowns.split(sizes)
+        shifts = shift_unit * shifts.view(site_count, outputs)
+        own = shifts.new_zeros(count, outputs) if sites is None else shifts[sites]
+        strain = slopes.square().sum() + (shifts / shift_deviation).square().sum()
+        coefficients = (slope_unit * slopes.view(outputs, width)).to(features.dtype)
+        return coefficients, slope_unit * intercepts + own, strain / 2
+
+    def objective(values: Floats) -> tuple[float, Floats]:
+        unknowns = torch.tensor(values, device=features.device, requires_grad=True)
+        coefficients, intercepts, strain = model(unknowns)
+        loss = target.probe_loss(features @ coefficients.T + intercepts, truth, weights) + strain
+        (gradient,) = torch.autograd.grad(loss, unknowns)
+        return loss.item(), gradient.cpu().numpy()
+
+    limits = {"maxiter": MOST_ITERATIONS, "gtol": 1e-4, "ftol": 1e-9}
+    # SciPy's own threads would compete with torch's, for vectors that are too short to gain.
+    with threadpool_limits(1, user_api="blas"):
+        solved = minimize(
+            objective, np.zeros(sum(sizes)), jac=True, method="L-BFGS-B", options=limits
         )
-
-    def objective() -> Tensor:
-        solver.zero_grad()
-        linear = features @ (slope_unit * slopes).T + intercept_unit * intercepts + site_shifts()
-        loss = target.probe_loss(linear.double(), truth, weights)
-        loss = loss + (slopes.square().sum() + (shift_scale * shifts).square().sum()) / 2
-        loss.backward()
-        result: Tensor = loss.detach()
-        return result
-
-    solver = torch.optim.LBFGS(
-        [slopes, intercepts, shifts],
-        max_iter=MOST_ITERATIONS,
-        tolerance_grad=1e-4,
-        tolerance_change=1e-6,
-        history_size=10,
-        line_search_fn="strong_wolfe",
-    )
-    solver.step(objective)
-    with torch.no_grad():
-        bias = intercept_unit * intercepts + site_shifts().mean(0)
-        return (slope_unit * slopes).expand(target.width, -1), bias
+    coefficients, intercepts, _ = model(torch.tensor(solved.x, device=features.device))
+    return coefficients.expand(target.width, -1), intercepts.mean(0).to(features.dtype)
 
 
 class ProbeTrainer:
