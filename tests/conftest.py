@@ -1,8 +1,10 @@
 import gc
+import multiprocessing
 import os
 import subprocess
 import sys
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -10,6 +12,7 @@ import pytest
 from histodg._util.program import search_old_objects_less
 
 REPOSITORY = Path(__file__).parent.parent
+STARTUP = str(REPOSITORY / "tests" / "startup")
 
 # Set before any test imports DVC, botocore or torch, and inherited by every subprocess.
 os.environ.update(
@@ -25,6 +28,7 @@ os.environ.update(
     OMP_NUM_THREADS="1",
     CUDA_VISIBLE_DEVICES="",  # exact comparisons hold on the CPU
     PATH=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+    PYTHONPATH=os.pathsep.join(filter(None, [STARTUP, os.environ.get("PYTHONPATH")])),
 )
 os.environ.pop("DVC_ROOT", None)
 search_old_objects_less()
@@ -36,6 +40,24 @@ def pytest_collection_modifyitems(items):
     slow = Counter(item.path for item in items if item.get_closest_marker("slow"))
     items.sort(key=lambda item: (0, 0) if item.path in long else (1, -slow[item.path]))
     gc.freeze()  # what the tests imported stays, and need not be searched for garbage again
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _ranks_import_once():
+    """Ranks that a test starts are forked from one process. Those of a command start afresh."""
+    from torch.multiprocessing import start_processes
+
+    multiprocessing.set_forkserver_preload(["torch._dynamo", "histodg.training.runner", "pytest"])
+    with pytest.MonkeyPatch.context() as patch:
+        forked = partial(start_processes, start_method="forkserver")
+        patch.setattr("histodg.algorithms.distributed.spawn", forked)
+        yield
+
+
+@pytest.fixture
+def one_worker(monkeypatch):
+    """Frozen runs have one worker, for tests of what is trained and not of who trains it."""
+    monkeypatch.setattr("histodg.sweep.leases.MOST_CPU_WORKERS", 1)
 
 
 @pytest.fixture(scope="session")

@@ -9,7 +9,7 @@ import pytest
 from cohorts import write_cohort
 from generated_slides import add_slides, generate_slides
 from scipy.special import softmax
-from small import settings_with
+from small import packed_workspace, settings_with
 
 from benchmarks import auto_bias
 from histodg import Study, UserError, load_model
@@ -18,6 +18,7 @@ from histodg.analysis.recalibration import Recalibration
 from histodg.analysis.tallies import tally_of
 from histodg.auto.budget import Budget
 from histodg.auto.command import why_skipped
+from histodg.auto.outcome import seeming_contradiction
 from histodg.auto.portfolio import Candidate, portfolio
 from histodg.config import load_settings, parse_settings
 from histodg.dataset import DatasetInfo
@@ -28,7 +29,10 @@ from histodg.shards.index import Location, read_index
 from histodg.shards.pack import pack_dataset
 from histodg.shards.reader import open_reader
 from histodg.sources.reading import open_source
+from histodg.sources.simulator import Simulator
 from histodg.targets import Classes
+
+pytestmark = pytest.mark.usefixtures("one_worker")
 
 QUICK = {"train.steps": 10, "train.eval_every": 5, "sweep.trials": 2, "domains.folds": 3}
 
@@ -89,6 +93,12 @@ def test_on_random_labels_the_best_row_flatters_and_the_blend_hardly_does():
     assert abs(blend) < 0.015 and best > 0.04
 
 
+def test_an_interval_that_disagrees_with_the_result_is_explained():
+    assert seeming_contradiction(True, usable=True) == seeming_contradiction(False, False) == ""
+    assert "several methods were tried" in seeming_contradiction(True, usable=False)
+    assert "may not at others" in seeming_contradiction(False, usable=True)
+
+
 def test_the_portfolio_follows_the_data_and_a_backbone_that_the_user_names():
     def usual(settings=None, **fields):
         info = DatasetInfo(name="x", domains=["a", "b"], positive=None, size=8, **fields)
@@ -115,6 +125,14 @@ def test_a_candidate_is_skipped_for_want_of_time_or_of_its_weights(packed, monke
     monkeypatch.setattr("histodg.models.hub.hf_hub_download", unreachable)
     encoder = Candidate(("Probe+kaiko-s16",))
     assert why_skipped(encoder, settings, packed, None) == "cannot be downloaded"
+
+
+def test_an_encoder_that_has_seen_tcga_is_not_tried_on_tcga(tmp_path):
+    simulator = Simulator(settings_with().simulator)
+    info = simulator.info.model_copy(update={"from_tcga": True})
+    workspace = packed_workspace(tmp_path / "study", info=info)
+    reason = why_skipped(Candidate(("Probe+kaiko-s16",)), settings_with(), workspace, None)
+    assert reason.startswith("was pretrained on TCGA")
 
 
 @pytest.mark.slow
@@ -235,7 +253,6 @@ def test_with_test_sites_a_blend_is_tuned_on_folds_of_the_others(tmp_path, train
 @pytest.fixture
 def keeping_all(monkeypatch):
     monkeypatch.setattr("histodg.analysis.blend.LEAST_LAG", 1)
-    monkeypatch.setattr("histodg.sweep.leases.MOST_CPU_WORKERS", 1)
 
 
 @pytest.mark.slow

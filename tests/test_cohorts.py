@@ -23,7 +23,7 @@ from histodg.training.fold_samples import FoldSamples
 from histodg.training.order import FEWEST_ALIGNED
 from histodg.training.runner import Runner
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("one_worker")]
 
 QUICK = {"train.steps": 20, "train.eval_every": 10, "hparams.lr": 0.02, "sweep.trials": 2}
 TARGETS = {

@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from PIL import Image
+from small import use_tiny
 
 from histodg import Study
 from histodg.shards.index import Location, read_description
@@ -66,6 +67,7 @@ def write_samples(folder, kind):
 def results_of_every_design(folder):
     """Add, sweep and report on both kinds of sample, and return all that golden.json holds."""
     study, kinds = Study.create(folder / "study"), ["patches", "bags"]
+    use_tiny(study.workspace.root, algorithms=["ERM"])
     for kind in kinds:
         study.add(kind, write_samples(folder / kind, kind), synthetic=True)
     reported = {}

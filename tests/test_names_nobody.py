@@ -65,7 +65,7 @@ def git_objects(root):
 
 
 @pytest.mark.slow
-def test_models_exports_pages_and_git_name_nobody(tmp_path, monkeypatch):
+def test_models_exports_pages_and_git_name_nobody(tmp_path, monkeypatch, one_worker):
     home = tmp_path / f"home-{MARK}"
     study = Study.create(home / "study")
     root = study.workspace.root

@@ -92,12 +92,29 @@ def _score(results: Results, verdict: Verdict) -> str:
     text = measure.unit.text
     line = f"Its {measure.title} is {text(score)}"
     found = analyse_sites(results, dataset, verdict.evidence, BLEND)
-    if found and results.summary is Summary.OVERALL:
-        low, high = found[1].interval
-        line += f" ({LEVEL:.0%} interval {text(low)} to {text(high)})"
-    if (chance := results.sites.chance(dataset, None, measure.name)) is not None:
-        line += f", where guessing gives {text(chance)}"
-    return f"{line}."
+    interval = found[1].interval if found and results.summary is Summary.OVERALL else None
+    if interval:
+        line += f" ({LEVEL:.0%} interval {text(interval[0])} to {text(interval[1])})"
+    if (chance := results.sites.chance(dataset, None, measure.name)) is None:
+        return f"{line}."
+    line += f", where guessing gives {text(chance)}."
+    if interval:
+        clears_chance = all(measure.direction * (end - chance) > 0 for end in interval)
+        line += seeming_contradiction(clears_chance, usable=verdict.choice == BLEND)
+    return line
+
+
+def seeming_contradiction(clears_chance: bool, usable: bool) -> str:
+    """Explains an interval that disagrees with the result, or returns "".
+
+    The result is for these sites, and allows for the number of methods. The interval is for sites
+    like these, and for the blend alone.
+    """
+    if clears_chance == usable:
+        return ""
+    if usable:
+        return " It beat that at these sites, but may not at others."
+    return " That lead is too slight to trust, as several methods were tried."
 
 
 def _meaning(results: Results, dataset: str) -> str:

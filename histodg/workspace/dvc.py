@@ -30,7 +30,7 @@ UNBUILT = "not run yet"
 # The `dvc` program, called for each command: starting it takes longer than most of them.
 _SEVERAL = """
 import gc, importlib.metadata, json, subprocess, sys
-gc.disable()
+gc.set_threshold(100_000)
 (program,) = importlib.metadata.distribution("dvc").entry_points.select(group="console_scripts")
 for command in json.loads(sys.argv[1]):
     if code := (subprocess.call if command[0] == "git" else program.load())(command):
@@ -44,6 +44,10 @@ def stage_environment() -> dict[str, str]:
     return {**os.environ, "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
 
 
+def _process_for(*commands: Sequence[str]) -> list[str]:
+    return [sys.executable, "-P", "-c", _SEVERAL, json.dumps(commands)]
+
+
 def run_dvc(
     workspace: Workspace,
     *arguments: str,
@@ -51,7 +55,7 @@ def run_dvc(
     failure: str = "The shards are not ready",
 ) -> None:
     """Runs DVC with its errors and its stages' messages in view, but not its advice."""
-    command = [sys.executable, "-m", "dvc", *arguments]
+    command = _process_for(arguments)
     environment = {**stage_environment(), "DVC_ROOT": str(workspace.main)}
     done = subprocess.run(command, cwd=workspace.root, env=environment, stdout=subprocess.DEVNULL)
     if done.returncode and required:
@@ -66,7 +70,7 @@ def ask_dvc(root: Path, *commands: Sequence[str], **variables: str) -> str:
     # Not a pipe, which the queue's workers would inherit and keep open.
     with tempfile.TemporaryFile("w+", errors="replace") as file:
         process = subprocess.Popen(
-            [sys.executable, "-P", "-c", _SEVERAL, json.dumps(commands)],
+            _process_for(*commands),
             cwd=root,
             env={**stage_environment(), **variables},
             stdin=subprocess.DEVNULL,
