@@ -37,6 +37,7 @@ from histodg.training.frozen.features import PatchFeatures
 from histodg.training.machine_use import MachineUse
 
 SIDE, PATCHES, PEER_TILES = 112, 640, 640
+SHRINK = 8
 PRODUCT_SIDE = 1024
 LIBRARIES = {
     "facebook/dinov2-small": "from transformers import Dinov2Model",
@@ -144,19 +145,22 @@ def _products(operations: int, precision: torch.dtype) -> Callable[[int], object
 
 
 def _write_slide(path: Path, files: list[Path], tiles: int) -> int:
-    """Writes a mosaic of JPEG tiles as Aperio does, and returns the number of tiles."""
+    """Writes a mosaic of JPEG tiles with a coarser level, as Aperio does. Returns their number."""
     images, across = [np.array(PIL.Image.open(file)) for file in files], round(tiles**0.5 + 0.49)
-    tifffile.imwrite(
-        path,
-        (images[number % len(images)] for number in range(across**2)),
-        shape=(across * SIDE, across * SIDE, 3),
-        dtype=np.uint8,
-        tile=(SIDE, SIDE),
-        compression="jpeg",
-        photometric="rgb",
-        description="Aperio Image Library\nsynthetic|AppMag = 20|MPP = 0.5",
-        metadata=None,
-    )
+    mosaic = [images[number % len(images)] for number in range(across**2)]
+    shrunk = np.stack([image[::SHRINK, ::SHRINK] for image in mosaic])
+    coarse = np.vstack([np.hstack(list(row)) for row in np.split(shrunk, across)])
+    options: dict[str, Any] = {
+        "tile": (SIDE, SIDE),
+        "compression": "jpeg",
+        "photometric": "rgb",
+        "description": "Aperio Image Library\nsynthetic|AppMag = 20|MPP = 0.5",
+        "metadata": None,
+    }
+    with tifffile.TiffWriter(path) as slide:
+        shape = across * SIDE, across * SIDE, 3
+        slide.write(iter(mosaic), shape=shape, dtype=np.uint8, **options)
+        slide.write(coarse, **options)
     return int(across**2)
 
 
@@ -203,21 +207,22 @@ def _tiatoolbox_rate(backbone: str, slide: Path, tiles: int) -> float:
 @torch.no_grad()
 def _bare_rate(model: Model) -> float:
     (embedder,), pixels = model.networks.embedders, torch.randint(256, (64, SIDE, SIDE, 3))
+    embedder.settle(pixels)
     images = embedder.backbone.prepare(pixels)
-    return 64 / take_turns({"bare": lambda _: embedder.backbone(images)}, 9)["bare"]
+    return 64 / take_turns({"bare": lambda _: embedder.backbone(images)}, 3, calls=10)["bare"]
 
 
 def slide(setup: Setup, backbone: str, tiles: int) -> None:
-    """TIAToolbox is timed on a smaller slide of the same tiles."""
+    """The bare pass is timed before and after the slide, and TIAToolbox on a smaller one."""
     model, files = load_model(setup.model_file(backbone)), sorted(setup.loose.rglob("*.jpg"))
     large, small = (setup.loose.with_name(f"{name}.svs") for name in ("large", "small"))
     _write_slide(large, files, tiles)
-    started = time.perf_counter()
+    before, started = _bare_rate(model), time.perf_counter()
     scored = len(predict(None, model, large, patch_mpp=0.5, min_tissue=0).table)
-    ours, bare = scored / (time.perf_counter() - started), _bare_rate(model)
+    ours, bare = scored / (time.perf_counter() - started), (before + _bare_rate(model)) / 2
     print(
         f"A slide of {scored:,} tiles, {backbone}: {ours:.0f} a second, {bare / ours:.2f}× the "
-        "time of the fastest bare pass",
+        f"time of the fastest bare pass, which does {bare:.0f}",
         flush=True,
     )
     peer = _tiatoolbox_rate(backbone, small, _write_slide(small, files, PEER_TILES))
