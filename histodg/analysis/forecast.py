@@ -44,15 +44,24 @@ class Forecast(BaseModel):
             best=scores[ranks[-1]],
         )
 
+    @property
+    def sites_tie(self) -> bool:
+        return self.worst[1] == self.best[1]
+
     def sentences(self, method: str) -> str:
         measure = MEASURES[self.metric]
         text = measure.unit.text
         worst, best = (f"{site} ({text(score)})" for site, score in (self.worst, self.best))
+        so_far = (
+            f"Of the {self.sites} sites so far, and allowing for their sizes, the worst is {worst} "
+            f"and the best is {best}."
+        )
+        if self.sites_tie:
+            so_far = f"The {self.sites} sites so far scored alike."
         return (
             f"At one new site, expect {method}'s {measure.title} to be about {text(self.score)} "
-            f"({self.level:.0%} prediction interval {text(self.low)} to {text(self.high)}). Of the "
-            f"{self.sites} sites so far, and allowing for their sizes, the worst is {worst} and "
-            f"the best is {best}."
+            f"({self.level:.0%} prediction interval {text(self.low)} to {text(self.high)}). "
+            f"{so_far}"
         )
 
 

@@ -35,7 +35,8 @@ class MetaAnalysis:
         self.site_scores: Floats = scores.mean(0)
         self.overall = float(self.site_scores @ self.weights)
         say = ~np.isnan(variances) * sizes
-        self._noise = float(np.nansum(say * sizes * variances) / max(say.sum(), 1e-300))
+        measured = float(np.nansum(say * sizes * variances) / max(say.sum(), 1e-300))
+        self._noise = max(measured, _least_noise(measure, float(sizes.sum())))
         """The sampling variance of a site of size 1."""
         self._within = np.maximum(self._noise / sizes, 1e-12)
         self._centre = measure.inside(self.overall, float(sizes.sum()))
@@ -92,6 +93,17 @@ class MetaAnalysis:
         half, centre = brentq(excess, 0, 10 * deviations.max()), measure.link(self._centre)
         low, high = measure.unlink(centre - half), measure.unlink(centre + half)
         return min(low, self.overall), max(high, self.overall)
+
+
+def _least_noise(measure: Measure, size: float) -> float:
+    """Gives the variance of one sample's score, had half a sample of this many gone wrong.
+
+    Perfect scores vary with no patient, but a few patients cannot show that all will be right.
+    """
+    if np.isinf(measure.highest - measure.lowest):
+        return 0
+    nearly = measure.inside(measure.highest, size)
+    return (nearly - measure.lowest) * (measure.highest - nearly)
 
 
 def _restricted_likelihood(scores: Floats, totals: Floats) -> Floats:

@@ -155,7 +155,8 @@ def _forecast(results: Results, verdict: Verdict) -> str:
     if (forecast := verdict.forecast) is None:
         return "There is no forecast, which takes three sites that were held out whole."
     text = MEASURES[forecast.metric].unit.text
+    so_far = f"{forecast.worst[0]} did worst, and {forecast.best[0]} best"
     return (
         f"Expect {text(forecast.low)} to {text(forecast.high)} at {forecast.level:.0%} of new "
-        f"sites. So far {forecast.worst[0]} did worst, and {forecast.best[0]} best."
+        f"sites. So far {'all scored alike' if forecast.sites_tie else so_far}."
     )

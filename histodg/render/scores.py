@@ -60,8 +60,8 @@ def _how_scored(results: Results, dataset: str) -> list[str]:
         notes.append(f"Validation is by {results.sample(dataset)}.")
     if blender := results.blenders.get(dataset):
         notes.append(
-            f"Blend averages all trials of {listing(blender.final.methods, 8)}. On each fold it is "
-            "scored as the other folds would have chosen and calibrated it."
+            f"Blend averages all trials of {listing(blender.final.methods, 8)}. Each held-out "
+            "domain is scored by a blend that was chosen and calibrated without it."
         )
     elif results.ensembles.keys() & results.rows(dataset).keys():
         count, of = results.members(dataset), results.settings.ensemble

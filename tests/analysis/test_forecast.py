@@ -26,6 +26,16 @@ def test_large_sites_weigh_about_alike_and_few_patients_little_however_many_thei
     assert large > 0.9 * huge and tiny < large / 12 and few_patients < large / 3 and one_class == 0
 
 
+@pytest.mark.parametrize("metric", ["auroc", "kappa"])
+def test_perfect_scores_on_a_few_patients_promise_little(metric):
+    few, many = (analysis_of([1] * 4, [size] * 4, metric, noise=0) for size in (8, 800))
+    # Of 32 patients, all are right once in 40 studies if the true share is 89%.
+    assert few.interval[0] < 0.89 and few.prediction(0.8)[0] < 0.95 < many.interval[0]
+    assert few.interval[1] == 1
+    forecast = Forecast.of(dict.fromkeys("abcd", 1.0), few)
+    assert forecast.sentences("ERM").endswith("The 4 sites so far scored alike.")
+
+
 def test_sites_that_happen_to_agree_still_leave_doubt_and_a_small_new_site_more():
     analysis = analysis_of([0.8, 0.8, 0.8], [100] * 3)
     low, high = analysis.prediction(0.8)
