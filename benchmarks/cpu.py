@@ -229,17 +229,17 @@ def slide(setup: Setup, backbone: str, tiles: int) -> None:
     print(f"That is {ours / peer:.2f}× as fast as TIAToolbox's {peer:.0f} a second", flush=True)
 
 
-def fine_tuning(setup: Setup) -> None:
+def fine_tuning(setup: Setup, method: str) -> None:
     def stepper(precision: str) -> Callable[[int], object]:
-        train = {"precision": precision}
-        trainer = setup.bench.trainer(parse_settings({"algorithms": ["Robust"], "train": train}))
+        train = {"precision": precision, "frozen": False}
+        trainer = setup.bench.trainer(parse_settings({"algorithms": [method], "train": train}))
         trainer.step(*trainer.data.batch(0))
         return lambda step: trainer.step(*trainer.data.batch(step + 1))
 
     ours, peer = take_turns(
         {"ours": stepper(setup.precision), "peer": stepper("float32")}, 5
     ).values()
-    print(f"A step of Robust: {ours:.2f} s, {peer / ours:.2f}× as fast as in float32", flush=True)
+    print(f"A step of {method}: {ours:.2f} s, {peer / ours:.2f}× as fast as in float32", flush=True)
 
 
 def one_patch(setup: Setup, backbone: str) -> None:
@@ -269,7 +269,8 @@ def main() -> None:
         setup = Setup(bench, Path(scratch, "loose"), "float32" if arguments.float32 else "auto")
         for row in arguments.only or rows:
             if row == "fine-tuning":
-                fine_tuning(setup)
+                for method in ("Robust", "ERM+resnet18.a1_in1k"):
+                    fine_tuning(setup, method)
             elif row == "slide":
                 slide(setup, next(iter(LIBRARIES)), arguments.tiles)
             else:

@@ -66,17 +66,23 @@ ROWS: Mapping[str, Row] = {
 }
 
 
+def _write_whole_lines() -> None:
+    """Unbuffered, `print` writes a line's end apart, and another process may come in between."""
+    sys.stdout.reconfigure(line_buffering=True, write_through=False)  # type: ignore[union-attr]
+
+
 def _work(task: Task, folder: Path, size: Size, alone: bool) -> None:
     exit_with_parent()
+    _write_whole_lines()
     if not alone:
         torch.set_num_threads(1)  # or the checks' steps on the CPU wait for cores that are taken
-    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     with join_world() as world:
         task(Setup(folder, size, world))
 
 
 def run_together(tasks: Mapping[str, Task], folder: Path, size: Size, seconds: float) -> list[str]:
     """Each task in a new process. Returns the names of those that failed or took too long."""
+    _write_whole_lines()
     # CUDA does not survive a fork, which spares a rehearsal the imports.
     new_process = ForkProcess if size == REHEARSAL else SpawnProcess
     processes = {
