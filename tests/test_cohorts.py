@@ -22,6 +22,9 @@ from histodg.sweep.executor import train_runs
 from histodg.training.fold_samples import FoldSamples
 from histodg.training.order import FEWEST_ALIGNED
 from histodg.training.runner import Runner
+from histodg.workspace import ORIGINAL
+from histodg.workspace.cache import Cache
+from histodg.workspace.dvc import build_shards
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("one_worker")]
 
@@ -161,6 +164,17 @@ def test_a_second_target_on_the_same_slides_has_the_same_shards(study, cohort, i
     assert descriptions[0].info.classes_in_turn == in_turn
     assert len({description.samples_fingerprint for description in descriptions}) == 1
     assert len({description.fingerprint for description in descriptions}) == len(TARGETS)
+
+
+def test_two_targets_and_the_cache_hold_each_shard_once(workspace, cohort):
+    study, names = Study(workspace.root), ["classes", "survival"]
+    for name in names:
+        study.add(name, cohort, synthetic=True, **TARGETS[name])
+    build_shards(workspace, [(name, ORIGINAL) for name in names])
+    for shard in read_index(Location.of(workspace, "classes")).description.shards:
+        cached = Cache(workspace.root).path(shard.md5)
+        for name in names:
+            assert cached.samefile(Location.of(workspace, name).shards / shard.path)
 
 
 @pytest.mark.parametrize("column", [{}, {"domain": "none"}, {"fold": "sex"}])

@@ -61,7 +61,7 @@ def atomic_file(path: Path) -> Iterator[Path]:
     _remove_partial_files_once(path.parent.absolute())
     with _temporary_beside(path) as temporary:
         yield temporary
-        with temporary.open("rb+") as written:
+        with temporary.open("rb") as written:  # A link to DVC's cache is read-only.
             os.fsync(written.fileno())
         temporary.replace(path)
 

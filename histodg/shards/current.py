@@ -17,7 +17,14 @@ from typing import Any
 
 from filelock import FileLock
 
-from histodg._util.files import atomic_directory, digest, file_digest, link_or_copy, write_text
+from histodg._util.files import (
+    atomic_directory,
+    atomic_file,
+    digest,
+    file_digest,
+    link_or_copy,
+    write_text,
+)
 from histodg._util.progress import say
 from histodg._util.yaml_text import read_yaml
 from histodg.config import ShardSettings, load_settings
@@ -33,8 +40,8 @@ from histodg.shards.index import (
 )
 from histodg.sources.misread import require_read_correctly
 from histodg.workspace import ORIGINAL, Workspace
-from histodg.workspace.dvc import build_shards, cache_folder, locked_stages, stage_of
-from histodg.workspace.remote import address
+from histodg.workspace.cache import Cache
+from histodg.workspace.dvc import build_shards, locked_stages, stage_of
 
 
 def current_index(workspace: Workspace, name: str) -> Index:
@@ -144,6 +151,7 @@ def build_once(
     """The first worker builds. The others wait, and link its files. `inputs` decide the bytes."""
     if workspace.root == workspace.main:
         build()
+        _share_with_cache(location, workspace)
         return
     place = location.index.relative_to(workspace.root).as_posix()
     note = workspace.local / "builds" / digest([FORMAT, place, inputs])
@@ -163,15 +171,28 @@ def build_once(
         write_text(note / "builder", str(location.shards))
 
 
+def _share_with_cache(location: Location, workspace: Workspace) -> None:
+    """Replaces each shard that DVC's cache holds already, as another target's, with a link to it.
+
+    DVC itself links only the files that are new to its cache, and would leave these as copies.
+    """
+    cache = Cache(workspace.main)
+    for shard in read_description(location).shards:
+        cached = cache.path(shard.md5)
+        if cached.is_file() and file_digest(cached, "md5") == shard.md5:
+            with atomic_file(location.shards / shard.path) as temporary:
+                link_or_copy(cached, temporary)
+
+
 def _link(built: Location, location: Location, workspace: Workspace) -> None:
-    cache = cache_folder(workspace.main)
+    cache = Cache(workspace.main)
     with atomic_directory(location.shards) as folder:
         for shard in read_index(built).description.shards:
             (copy := folder / shard.path).parent.mkdir(exist_ok=True)
             try:
                 link_or_copy(built.shards / shard.path, copy)
             except FileNotFoundError:  # the builder's DVC has moved it
-                link_or_copy(cache / address(shard.md5), copy)
+                link_or_copy(cache.path(shard.md5), copy)
             if file_digest(copy, "md5") != shard.md5:
                 raise UserError(f"{copy} is damaged.")
     with atomic_directory(location.index) as folder:
