@@ -73,6 +73,27 @@ def test_a_table_of_samples_does_not_label_a_patients_other_slides(add, cohort, 
     np.save(tmp_path / "features" / f"{barcodes[0]}-06A-00-DX1.npy", np.ones((5, 6), np.float32))
     assert add(table.assign(SAMPLE_ID=table["PATIENT_ID"] + "-01")).digest == expected
 
+    # One frozen section of the table's very vial does not push the diagnostic slides out.
+    (tmp_path / "features" / f"{barcodes[0]}-06A-00-DX1.npy").rename(
+        tmp_path / "features" / f"{barcodes[0]}-01A-01-TS1.npy"
+    )
+    assert add(table.assign(SAMPLE_ID=table["PATIENT_ID"] + "-01A")).digest == add(table).digest
+
+
+def test_numbered_samples_are_not_taken_for_numbered_patients(add, cohort, tmp_path):
+    for number, path in enumerate(cohort["path"]):
+        (tmp_path / "features" / path).rename(tmp_path / "features" / f"{number}_he.npy")
+    table = cohort[["site", "label"]].assign(patient=range(len(cohort)))
+    samples = [0, *range(2, len(cohort)), 1]
+    assert add(table.assign(sample_id=samples)).digest == add(table).digest
+
+
+def test_slides_that_name_no_sample_are_asked_about_if_others_do(add, cohort):
+    patients = cohort.drop(columns="path")
+    samples = patients["patient"] + np.where(cohort.index == 0, "-02", "-01Z")
+    with pytest.raises(UserError, match=f"name only the patient: {patients['patient'][0]}-01z"):
+        add(patients.assign(sample_id=samples))
+
 
 def test_a_slide_of_two_patients_or_of_normal_tissue_is_refused(add, cohort, tmp_path):
     patients = cohort.drop(columns="path")
