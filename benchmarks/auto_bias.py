@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import expit
 
-from histodg.analysis.blend import hold_up
+from histodg.analysis.blend import not_clearly_worse
 from histodg.analysis.summaries import precision_weights
 from histodg.targets import Classes, Floats
 
@@ -85,7 +85,7 @@ def study(scenario: Scenario, random: np.random.Generator) -> tuple[float, float
     quoted, truth, truth_of_best = 0.0, 0.0, 0.0
     for fold in np.unique(scored % FOLDS):
         inside = scored % FOLDS == fold
-        kept = hold_up(scores[:, ~inside], weights[~inside])
+        kept = not_clearly_worse(scores[:, ~inside], weights[~inside])
         blend = held_out[kept].mean(0)
         quoted += weights[inside] @ [
             _auroc(labels[members[s]], blend[members[s]]) for s in scored[inside]

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from histodg._util.program import search_old_objects_less
+from histodg._util.program import collect_garbage_less_often
 
 REPOSITORY = Path(__file__).parent.parent
 STARTUP = str(REPOSITORY / "tests" / "startup")
@@ -31,7 +31,7 @@ os.environ.update(
     PYTHONPATH=os.pathsep.join(filter(None, [STARTUP, os.environ.get("PYTHONPATH")])),
 )
 os.environ.pop("DVC_ROOT", None)
-search_old_objects_less()
+collect_garbage_less_often()
 
 
 def pytest_collection_modifyitems(items):

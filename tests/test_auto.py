@@ -13,7 +13,7 @@ from small import packed_workspace, settings_with
 
 from benchmarks import auto_bias
 from histodg import Study, UserError, load_model
-from histodg.analysis.blend import hold_up
+from histodg.analysis.blend import not_clearly_worse
 from histodg.analysis.recalibration import Recalibration
 from histodg.analysis.tallies import tally_of
 from histodg.auto.budget import Budget
@@ -39,8 +39,8 @@ QUICK = {"train.steps": 10, "train.eval_every": 5, "sweep.trials": 2, "domains.f
 
 def test_only_a_method_that_is_clearly_behind_is_left_out():
     merits = np.array([[0.8] * 4, [0.79] * 4, [0.7] * 4, [0.5, 0.6, 0.9, 0.9]])
-    assert hold_up(merits, np.ones(4)).tolist() == [True, True, False, True]
-    assert hold_up(merits[:, :1], np.ones(1)).all()
+    assert not_clearly_worse(merits, np.ones(4)).tolist() == [True, True, False, True]
+    assert not_clearly_worse(merits[:, :1], np.ones(1)).all()
 
 
 @pytest.mark.parametrize("unbalanced", [0, 1])
@@ -131,7 +131,8 @@ def test_an_encoder_that_has_seen_tcga_is_not_tried_on_tcga(tmp_path):
     simulator = Simulator(settings_with().simulator)
     info = simulator.info.model_copy(update={"from_tcga": True})
     workspace = packed_workspace(tmp_path / "study", info=info)
-    reason = why_skipped(Candidate(("Probe+kaiko-s16",)), settings_with(), workspace, None)
+    late = Budget(workspace, 0.1, time.monotonic())  # More minutes would not help.
+    reason = why_skipped(Candidate(("Probe+kaiko-s16",)), settings_with(), workspace, late)
     assert reason.startswith("was pretrained on TCGA")
 
 
@@ -194,6 +195,14 @@ def test_one_command_leads_from_a_table_to_a_model_that_dvc_reproduces(
     assert pick.recalibration.shares[1] == pytest.approx(share, abs=0.003)
     page = root / "report" / "report.html"
     assert shell("git", "check-ignore", str(page), cwd=root).strip() == str(page)
+    # All three balance their classes, so none of them holds the classes' shares already.
+    assert all(results.runs("my_cohort", m)[0].spec.balances_classes for m in blender.candidates)
+    found = blender.final.recalibration
+    with monkeypatch.context() as patch:
+        patch.setattr("histodg.runs.spec.RunSpec.balances_classes", True)
+        assert (
+            blender.mixture(blender.candidates, results.domains["my_cohort"]).recalibration == found
+        )
     assert pick.recalibration != blender.final.recalibration == model.card.recalibration
 
     # A lost model comes back, and nothing is trained for it.
@@ -213,6 +222,8 @@ def test_an_earlier_model_and_a_folder_that_is_no_workspace_are_left_alone(works
         Study.auto(None, out=tmp_path / "new")
     with pytest.raises(UserError, match="ensemble must be methods"):
         Study.auto("cohort.csv", out=tmp_path / "new", settings={"report.ensemble": "trials"})
+    with pytest.raises(UserError, match="from --name"):
+        Study.auto("cohort.csv", out=tmp_path / "new", settings={"dataset": "other"})
     with pytest.raises(UserError, match="above 0"):
         Study.auto("cohort.csv", out=tmp_path / "new", minutes=0)
 

@@ -11,15 +11,15 @@ from types import ModuleType
 from histodg.errors import friendly_errors
 
 
-def search_old_objects_less() -> None:
-    """Python would spend a second on torch's objects as they are imported, and one as it exits."""
+def collect_garbage_less_often() -> None:
+    """Saves a second while torch's many objects are imported, and another as Python exits."""
     gc.set_threshold(10_000)
     atexit.register(gc.freeze)
 
 
 @contextmanager
 def program() -> Iterator[None]:
-    search_old_objects_less()
+    collect_garbage_less_often()
     with friendly_errors():
         yield
 

@@ -31,7 +31,7 @@ SHARED_TRAINING = 1.4
 about this much more than its spread between sites shows."""
 
 
-def hold_up(merits: Floats, weights: Floats) -> NDArray[np.bool_]:
+def not_clearly_worse(merits: Floats, weights: Floats) -> NDArray[np.bool_]:
     """Flags the methods that are not clearly behind the best. `merits` is methods × sites.
 
     Keeping all near ties makes a better blend than picking a winner would, and leaves little to
@@ -45,8 +45,8 @@ def hold_up(merits: Floats, weights: Floats) -> NDArray[np.bool_]:
     lags = merits[(merits @ shares).argmax()] - merits
     errors = SHARED_TRAINING * np.sqrt(between_sites(lags, shares).value)
     # Any method might have been the best, so Bonferroni's correction counts every pair.
-    reach = NormalDist().inv_cdf(1 - (1 - LEVEL) / (len(merits) * (len(merits) - 1)))
-    return np.asarray(lags @ shares <= np.maximum(LEAST_LAG, reach * errors))
+    critical_z = NormalDist().inv_cdf(1 - (1 - LEVEL) / (len(merits) * (len(merits) - 1)))
+    return np.asarray(lags @ shares <= np.maximum(LEAST_LAG, critical_z * errors))
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ class Blender:
             [merit(results.scores(dataset, method, d, metric).mean or 0) for d in weights]
             for method in candidates
         ]
-        kept = hold_up(np.array(merits), np.array(list(weights.values())))
+        kept = not_clearly_worse(np.array(merits), np.array(list(weights.values())))
         methods = tuple(m for m, keep in zip(candidates, kept, strict=True) if keep)
         return Mixture(methods, self._recalibration(methods, domains))
 
@@ -132,12 +132,12 @@ class Blender:
         found = [self._held_out(methods, domain) for domain in domains]
         if len(tables := [rows for rows in found if rows is not None]) < len(found):
             return None
-        protocols = [self._results.runs(self._dataset, m)[0].spec.protocol for m in methods]
+        specs = [self._results.runs(self._dataset, method)[0].spec for method in methods]
         return Recalibration.fit(
             np.concatenate([target.predictions(rows) for rows in tables]),
             np.concatenate([target.truth(rows) for rows in tables]),
             np.repeat(np.arange(len(tables)), [len(rows) for rows in tables]),
-            fmean(not (own.balance_classes or own.is_solved) for own in protocols),
+            fmean(not spec.balances_classes for spec in specs),
         )
 
     def _held_out(self, methods: tuple[str, ...], domain: str) -> "pd.DataFrame | None":

@@ -131,7 +131,7 @@ def _version_scope(run: RunRecord) -> Hashable:
 
 
 def _tunes(run: RunRecord) -> bool:
-    """The runs that tune a blend have folds of their own."""
+    """Tells whether a run tunes a blend. Such runs have folds of their own."""
     return run.spec.tunes_blend
 
 

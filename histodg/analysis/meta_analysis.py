@@ -14,7 +14,7 @@ from histodg.analysis.intervals import LEVEL, Interval
 from histodg.analysis.summaries import precision_weights
 from histodg.targets import Floats, Measure
 
-USUAL_DEVIATION, DOUBT = 0.35, 0.8
+USUAL_DEVIATION, LOG_DEVIATION = 0.35, 0.8
 """The median of the log-normal prior on the link scale, and the deviation of its logarithm.
 
 Van Leeuwen et al. (arXiv 2406.08628) found about 5 points of AUROC between the sites of 469 models.
@@ -34,8 +34,8 @@ class MetaAnalysis:
         self.measure, self.sizes, self.weights = measure, sizes, precision_weights(sizes)
         self.site_scores: Floats = scores.mean(0)
         self.overall = float(self.site_scores @ self.weights)
-        say = ~np.isnan(variances) * sizes
-        measured = float(np.nansum(say * sizes * variances) / max(say.sum(), 1e-300))
+        known = ~np.isnan(variances) * sizes
+        measured = float(np.nansum(known * sizes * variances) / max(known.sum(), 1e-300))
         self._noise = max(measured, _least_noise(measure, float(sizes.sum())))
         """The sampling variance of a site of size 1."""
         self._within = np.maximum(self._noise / sizes, 1e-12)
@@ -43,7 +43,7 @@ class MetaAnalysis:
         slope = measure.link_slope(self._centre)
 
         # Each of these has a value for each deviation that the sites may have.
-        self._between = (USUAL_DEVIATION * np.exp(DOUBT * _GRID) / slope) ** 2
+        self._between = (USUAL_DEVIATION * np.exp(LOG_DEVIATION * _GRID) / slope) ** 2
         totals = self._between[:, None] + self._within
         log_posterior = _restricted_likelihood(scores, totals) - _GRID**2 / 2
         self._posterior = np.exp(log_posterior - log_posterior.max())

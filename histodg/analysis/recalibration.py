@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 SLOPES = 0.02, 10
 """The slope stays positive, so that recalibration never reverses a ranking."""
-SLOPE_DOUBT, OFFSET_DOUBT = 1.0, 0.15
+SLOPE_DEVIATION, OFFSET_DEVIATION = 1.0, 0.15
 """These are the deviations of the priors. A few sites' offsets say little of the next one's."""
 
 
@@ -57,17 +57,20 @@ class Recalibration(BaseModel):
         # let the few of a rare class decide the slope, so their shares here are added instead.
         prior = np.log(np.bincount(labels, weights, classes) + 0.5)
         is_label = labels[:, None] == np.arange(classes)
-        usual, doubt = np.r_[1, np.zeros(classes)], np.r_[SLOPE_DOUBT, [OFFSET_DOUBT] * classes]
+        usual, deviations = (
+            np.r_[1, np.zeros(classes)],
+            np.r_[SLOPE_DEVIATION, [OFFSET_DEVIATION] * classes],
+        )
 
-        def surprise(values: Floats) -> tuple[float, Floats]:
+        def objective(values: Floats) -> tuple[float, Floats]:
             adjusted = log_softmax(values[0] * logs + values[1:] + prior, 1)
             errors = weights[:, None] * (np.exp(adjusted) - is_label)
-            strain = (values - usual) / doubt
-            gradient = np.r_[(errors * logs).sum(), errors.sum(0)] + strain / doubt
-            return float(strain @ strain / 2 - weights @ adjusted[is_label]), gradient
+            z_scores = (values - usual) / deviations
+            gradient = np.r_[(errors * logs).sum(), errors.sum(0)] + z_scores / deviations
+            return float(z_scores @ z_scores / 2 - weights @ adjusted[is_label]), gradient
 
         bounds = [SLOPES, *[(None, None)] * classes]
-        fitted = minimize(surprise, usual, jac=True, bounds=bounds).x
+        fitted = minimize(objective, usual, jac=True, bounds=bounds).x
         slope, offsets = fitted[0], fitted[1:]
         offsets += (1 - slope * unbalanced) * np.log(shares)
         return cls(slope=slope, offsets=tuple(offsets), shares=tuple(shares))

@@ -148,7 +148,8 @@ class Results(Roster):
             return None
         raise UserError(
             "The test domains must have no say in a blend, so it needs runs that hold out training "
-            "sites. There are none. Sweep again with -S report.ensemble=methods."
+            "sites. There are none. Sweep again with -S report.ensemble=methods, and with a method "
+            "that needs only one training site, such as Probe."
         )
 
     def single(self, dataset: str, row: str) -> str:

@@ -26,7 +26,7 @@ class Roster:
     def __init__(
         self, gathered: Gathered, compared: Sequence[str], cross_validates: bool, of_tuning: bool
     ) -> None:
-        """With `of_tuning` it has the runs that tune a blend, and otherwise all the others."""
+        """Lists either the runs that tune a blend, if `of_tuning` is true, or all other runs."""
         self.gathered, self.compared, self._cross_validates = gathered, compared, cross_validates
         own = [run for run in gathered.records if run.spec.tunes_blend == of_tuning]
         self._lone_domain = trained_on_one_domain(own)

@@ -122,7 +122,10 @@ def choose(
 def beating_chance(
     results: Results, dataset: str, evidence: Evidence, comparison: Comparison, baseline: str
 ) -> tuple[list[str], Comparison | None]:
-    """Lists the methods that are shown to beat chance, and gives the verdict's `guessing`."""
+    """Lists the methods that are shown to beat chance.
+
+    If none does in balanced accuracy, which macro F1 can hide, it also returns that comparison.
+    """
     found = _above_chance(comparison)
     is_macro_f1 = results.main_metric == "f1" and results.specs[dataset].data.positive is None
     if not (is_macro_f1 and comparison.scores):

@@ -29,8 +29,8 @@ class Budget:
     started: float
     _reserved: float = field(default=FINISHING_SECONDS, init=False)
 
-    def lacks(self, candidate: Candidate, settings: Settings) -> float:
-        """Returns the seconds that are lacking for the candidate. If none are, they are booked."""
+    def book(self, candidate: Candidate, settings: Settings) -> float:
+        """Books the candidate's time and returns 0, or else returns the seconds that it lacks."""
         specs = plan_runs(settings.changed({"algorithms": list(candidate.methods)}), self.workspace)
         finished = {
             record.spec.key for record in RunFinder(self.workspace).records(s.key for s in specs)

@@ -65,6 +65,8 @@ def run_auto(
     started = time.monotonic()
     if minutes is not None and not 0 < minutes < math.inf:
         raise UserError(f"--minutes must be above 0, not {minutes:g}.")
+    if "dataset" in (settings or {}):
+        raise UserError("`histodg auto` takes the dataset's name from --name, and not from -S.")
     for setting, value in (settings or {}).items():
         if str(value).lower() != OWN_SETTINGS.get(setting, str(value)).lower():
             raise UserError(
@@ -199,7 +201,7 @@ def _sweep(workspace: Workspace, info: DatasetInfo, budget: Budget | None) -> di
     settings = load_settings(workspace.params)
     candidates = [c for c in portfolio(info, settings) if c.usual or budget]
     # Methods that params.yaml already names are the user's own, or an earlier command's.
-    plan = [] if settings.is_unset("algorithms") else _spelt(settings.algorithms)
+    plan = [] if settings.is_unset("algorithms") else _canonical_names(settings.algorithms)
     constant: dict[str, object] = dict(OWN_SETTINGS)
     if settings.is_unset("sweep.draws") and not settings.search:
         constant["sweep.draws"] = 1
@@ -212,18 +214,18 @@ def _sweep(workspace: Workspace, info: DatasetInfo, budget: Budget | None) -> di
         run_sweep(workspace, make_request(workspace))
 
     first, *others = candidates
-    plan = _spelt([*plan, *first.methods])
+    plan = _canonical_names([*plan, *first.methods])
     if budget:
         sweep()
     for candidate in others:
-        if {*_spelt(candidate.methods)} <= {*plan}:
+        if {*_canonical_names(candidate.methods)} <= {*plan}:
             continue
         if reason := why_skipped(candidate, settings, workspace, budget):
             name = Method.parse(candidate.methods[0]).backbone or candidate.methods[0]
             skipped[name] = reason
             say(f"Skipping {name}, which {reason}.")
             continue
-        plan = _spelt([*plan, *candidate.methods])
+        plan = _canonical_names([*plan, *candidate.methods])
         if budget:
             sweep()
     if not budget:
@@ -231,25 +233,26 @@ def _sweep(workspace: Workspace, info: DatasetInfo, budget: Budget | None) -> di
     return skipped
 
 
-def _spelt(methods: Sequence[str]) -> list[str]:
+def _canonical_names(methods: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(Method.parse(method).name for method in methods))
 
 
 def why_skipped(
     candidate: Candidate, settings: Settings, workspace: Workspace, budget: Budget | None
 ) -> str | None:
-    """Says why a candidate is not tried. The time comes first, to spare a needless download."""
+    """Says why a candidate is not tried. Downloading comes last, as it may be needless."""
     resolved = ResolvedMethod.of(candidate.methods[0], settings, workspace)
     if reason := resolved.obstacle(None):
         return reason
-    if budget and (lacking := budget.lacks(candidate, settings)):
+    is_encoder = resolved.method.backbone is not None
+    if is_encoder and resolved.backbone.pretrained_on_tcga and _is_from_tcga(settings, workspace):
+        return "was pretrained on TCGA, and so may have seen the held-out slides"
+    if budget and (lacking := budget.book(candidate, settings)):
         if math.isinf(lacking):
             return "takes an unknown time, as the features were not embedded here"
         return f"needs at least {counted(math.ceil(lacking / 60), 'more minute')}"
-    if resolved.method.backbone:
+    if is_encoder:
         try:
-            if resolved.backbone.pretrained_on_tcga and _is_from_tcga(settings, workspace):
-                return "was pretrained on TCGA, and so may have seen the held-out slides"
             resolved.backbone.build()
         except UserError as error:
             return "is gated" if "is gated" in str(error) else "cannot be downloaded"

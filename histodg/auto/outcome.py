@@ -98,7 +98,9 @@ def _score(results: Results, verdict: Verdict) -> str:
     if (chance := results.sites.chance(dataset, None, measure.name)) is None:
         return f"{line}."
     line += f", where guessing gives {text(chance)}."
-    if interval:
+    if verdict.guessing:  # `chance` is then a constant answer's macro F1, which is too low.
+        line += " Answering at random would give more than that."
+    elif interval:
         clears_chance = all(measure.direction * (end - chance) > 0 for end in interval)
         line += seeming_contradiction(clears_chance, usable=verdict.choice == BLEND)
     return line

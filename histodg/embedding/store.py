@@ -83,8 +83,13 @@ class SlideStore:
         return f"shards/{digest([FORMAT, embedding, cutting, sha256, float(mpp)])}"
 
     def find(self, part: FeaturePart, row: int) -> BagShard | None:
-        shard = next(self._with_any_labels(part, row), None)
-        return shard and self.labelled(shard, row)
+        # Older shards are named by their labels, so any record in the slide's folder serves.
+        pattern = f"{self.folder(part, row)}/[!.]*.json"
+        for folder in feature_folders(self.workspace):
+            for record in sorted(folder.glob(pattern)):
+                if shard := self._whole(record.relative_to(folder).as_posix()):
+                    return self.labelled(shard, row)
+        return None
 
     def labelled(self, shard: BagShard, row: int) -> BagShard:
         """Gives a shard this dataset's labels, as another dataset may have stored it."""
@@ -146,13 +151,6 @@ class SlideStore:
         table = pd.DataFrame([shard.row for shard in shards]).assign(shard=range(len(shards)))
         description = self.slides.description.model_copy(update={"shards": files})
         return Index(Location(pulled, pulled), description, table)
-
-    def _with_any_labels(self, part: FeaturePart, row: int) -> Iterator[BagShard]:
-        pattern = f"{self.folder(part, row)}/[!.]*.json"
-        for folder in feature_folders(self.workspace):
-            for record in sorted(folder.glob(pattern)):
-                if shard := self._whole(record.relative_to(folder).as_posix()):
-                    yield shard
 
     def _labels_of(self, row: int) -> dict[str, Any]:
         sample: dict[str, Any] = self.slides.patches.loc[row, SAMPLE_COLUMNS].to_dict()

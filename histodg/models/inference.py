@@ -43,7 +43,7 @@ def packed_linear(layer: nn.Linear) -> Forward:
 
 
 def packed_convolution(layer: nn.Conv2d) -> Forward:
-    """Does the same for a convolution, whose best layout depends on the size of its input."""
+    """Computes a convolution by oneDNN, with its weights laid out once for each size of input."""
     weight, bias = layer.weight.detach(), layer.bias
     geometry = layer.padding, layer.stride, layer.dilation, layer.groups
 

@@ -5,6 +5,7 @@ from functools import lru_cache
 from itertools import product
 
 from histodg.config import Settings, SplitSettings
+from histodg.dataset import DatasetInfo
 from histodg.hyperparameters import draw_values
 from histodg.planning.applicability import resolve_methods
 from histodg.planning.folds import count_training_domains, final_fold, plan_folds, tuning_folds
@@ -113,12 +114,17 @@ def runs_of(
             )
 
 
+def tuning_folds_of(resolved: ResolvedMethod, settings: Settings, info: DatasetInfo) -> list[Fold]:
+    """Return the tuning folds, unless they leave this method too few sites to train on."""
+    folds = tuning_folds(settings, info)
+    return [] if not folds or resolved.obstacle(count_training_domains(folds)) else folds
+
+
 def tuning_runs_of(
     resolved: ResolvedMethod, description: Description, settings: Settings
 ) -> Iterator[RunSpec]:
     """Yield one method's runs by which a blend is chosen, if the study has test domains."""
-    folds = tuning_folds(settings, description.info)
-    if folds and not resolved.obstacle(count_training_domains(folds)):
+    if folds := tuning_folds_of(resolved, settings, description.info):
         for spec in runs_of(resolved, description, settings, folds):
             yield spec.model_copy(update={"tunes_blend": True})
 

@@ -107,7 +107,7 @@ def _how_to_sweep(results: Results, verdict: Verdict, trials: int) -> str:
 def _to_try(results: Results, verdict: Verdict) -> str:
     """Suggests what to change when nothing beats chance."""
     dataset, best = verdict.dataset, next(iter(verdict.comparison.scores))
-    protocol, ideas = results.runs(dataset, best)[0].spec.protocol, []
+    spec, ideas = results.runs(dataset, best)[0].spec, []
     confusions = [
         rows
         for domain in verdict.comparison.domains
@@ -115,12 +115,12 @@ def _to_try(results: Results, verdict: Verdict) -> str:
         if (rows := results.confusion(pick))
     ]
     sizes = [sum(map(sum, of_class)) for of_class in zip(*confusions, strict=True)]
-    if sizes and not protocol.balance_classes and max(sizes) * len(sizes) > IMBALANCED * sum(sizes):
+    if sizes and not spec.balances_classes and max(sizes) * len(sizes) > IMBALANCED * sum(sizes):
         ideas.append("-S train.balance_classes=true")
     if (kind := results.specs[dataset].data.kind) == "patches":
         ideas += [
             "a stronger train.backbone",
-            "fine-tuning" if protocol.frozen else "more train.steps",
+            "fine-tuning" if spec.protocol.frozen else "more train.steps",
         ]
     else:
         encoder = "another encoder's features" if kind == "bags" else "a stronger train.backbone"

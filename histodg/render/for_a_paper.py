@@ -94,10 +94,12 @@ def score_out_of_fold(
 
 
 def _charts(rows: pd.DataFrame, target: Target) -> list[Chart]:
-    truth = target.truth(rows)
-    ranked = target.charts(truth, with_common_shares(rows, target)[0])
-    stated = target.charts(truth, target.predictions(rows))
-    return [*ranked[:-1], *stated[-1:]]  # The last shows the calibration.
+    """Only the last chart, which is of calibration, shows a blend's very probabilities."""
+    truth, (ranked, answering) = target.truth(rows), with_common_shares(rows, target)
+    charts = target.charts(truth, ranked)
+    if answering is not target:
+        charts[-1] = target.charts(truth, target.predictions(rows))[-1]
+    return charts
 
 
 def _out_of_fold(results: Results, dataset: str, method: str) -> list[pd.DataFrame]:

@@ -163,6 +163,14 @@ class RunSpec(BaseModel):
         return next(own, self.protocol.backbone)
 
     @property
+    def balances_classes(self) -> bool:
+        """Whether every class weighs the same in training, by a setting or by the method."""
+        protocol = self.protocol
+        return (
+            protocol.balance_classes or protocol.is_solved or "Balanced" in self.method.split("+")
+        )
+
+    @property
     def fold(self) -> Fold:
         roles = self.roles or Roles(train=self.data.domains)
         return Fold.from_stored(self.held_out, roles, self.dealing)

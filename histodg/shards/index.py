@@ -67,7 +67,10 @@ class Description(Stored):
     targets: str = Field(default="", exclude_if=unset)
     """A digest of the index's targets and folds, unless they are classes held out in turn."""
     labelled_md5s: list[str] = Field(default=[], exclude_if=unset)
-    """For bags of such classes, these are the checksums that shards with labels would have."""
+    """These are the checksums that the shards would have if they held labels.
+
+    Run keys are made of them where bags have classes and their sites are held out in turn.
+    """
 
     @property
     def fingerprint(self) -> str:

@@ -10,7 +10,7 @@ from histodg._util.wording import listing
 from histodg.errors import UserError
 from histodg.sources.entry import bullets
 from histodg.sources.join_keys import (
-    Key,
+    JoinKey,
     choose_tables,
     counts_rows,
     join_on_options,
@@ -20,9 +20,9 @@ from histodg.sources.join_keys import (
     without_padding,
 )
 from histodg.sources.join_tables import (
-    Column,
+    JoinColumn,
     JoinOptions,
-    Table,
+    JoinTable,
     cell_key,
     named_columns,
     read_tables,
@@ -66,7 +66,7 @@ def joined(
 
 
 def _disputes(
-    here: Table, there: Table, places: tuple[int, int], matches: list[tuple[int, int]]
+    here: JoinTable, there: JoinTable, places: tuple[int, int], matches: list[tuple[int, int]]
 ) -> list[tuple[int, int]]:
     """Return the matched rows that hold different values in a column of both tables."""
     own, other = here.column(places[0]).keys(), there.column(places[1]).keys()
@@ -76,7 +76,11 @@ def _disputes(
 
 
 def _disagreement(
-    here: Table, there: Table, key: Key, places: tuple[int, int], matches: list[tuple[int, int]]
+    here: JoinTable,
+    there: JoinTable,
+    key: JoinKey,
+    places: tuple[int, int],
+    matches: list[tuple[int, int]],
 ) -> UserError:
     own, other = here.column(places[0]), there.column(places[1])
     lines = [
@@ -92,8 +96,8 @@ def _disagreement(
 
 
 def _account_for_rows(
-    tables: tuple[Table, Table],
-    key: Key,
+    tables: tuple[JoinTable, JoinTable],
+    key: JoinKey,
     matches: list[tuple[int, int]],
     options: JoinOptions,
     left_out: dict[str, str],
@@ -133,7 +137,9 @@ def _account_for_rows(
             left_out[f"{table.title}, {row}"] = f"{other_table.title} has no row for {values}"
 
 
-def _require_same_padding(tables: tuple[Table, Table], key: Key, alone: list[list[int]]) -> None:
+def _require_same_padding(
+    tables: tuple[JoinTable, JoinTable], key: JoinKey, alone: list[list[int]]
+) -> None:
     """Refuse ids such as 001 against 1, which is what a spreadsheet makes of them."""
     for own, other in key:
         # Where a table has both spellings, they are two patients.
@@ -153,7 +159,7 @@ def _require_same_padding(tables: tuple[Table, Table], key: Key, alone: list[lis
             continue
         remedy = "Spell them alike."
         if all(map(str.isdecimal, filter(None, own_keys + other_keys))):
-            numbers = Column(f"{{{own.name}:d}}", []), Column(f"{{{other.name}:d}}", [])
+            numbers = JoinColumn(f"{{{own.name}:d}}", []), JoinColumn(f"{{{other.name}:d}}", [])
             as_numbers = [numbers if pair == (own, other) else pair for pair in key]
             remedy = (
                 f"Spell them alike, or match them as numbers with {join_on_options(as_numbers)}"
@@ -166,7 +172,7 @@ def _require_same_padding(tables: tuple[Table, Table], key: Key, alone: list[lis
 
 
 def _merged(
-    here: Table, there: Table, matches: list[tuple[int, int]], agreed: list[tuple[int, int]]
+    here: JoinTable, there: JoinTable, matches: list[tuple[int, int]], agreed: list[tuple[int, int]]
 ) -> Read:
     """Put the matched rows side by side. A column in which they agree is kept once."""
     width = len(here.header)
@@ -185,5 +191,5 @@ def _merged(
     return lambda: iter(rows)
 
 
-def _row_keys(key: Key, side: int) -> list[tuple[str, ...]]:
+def _row_keys(key: JoinKey, side: int) -> list[tuple[str, ...]]:
     return list(zip(*(pair[side].keys() for pair in key), strict=True))

@@ -14,22 +14,22 @@ from histodg.sources.columns import (
 )
 from histodg.sources.entry import indented
 from histodg.sources.join_tables import (
-    DOUBTFUL,
+    AMBIGUOUS_ID_NAMES,
     FILE_NAMES,
-    SYNONYMS,
-    Column,
+    ID_NAMES,
+    JoinColumn,
     JoinOptions,
-    Table,
+    JoinTable,
 )
 from histodg.sources.names import group_by_pattern, recognized_group
 
-Key = list[tuple[Column, Column]]
+JoinKey = list[tuple[JoinColumn, JoinColumn]]
 """The pairs of columns, one of each table, in which two rows must agree to belong together."""
 
 
 def choose_tables(
-    pairs: list[tuple[Table, Table]], options: JoinOptions
-) -> tuple[Table, Table, Key]:
+    pairs: list[tuple[JoinTable, JoinTable]], options: JoinOptions
+) -> tuple[JoinTable, JoinTable, JoinKey]:
     """Find the one pair of sheets that has a key and, if several do, every role."""
     joinable = [(a, b, key) for a, b in pairs if (key := _find_key(a, b, options))]
     if not joinable:
@@ -46,25 +46,25 @@ def choose_tables(
     raise UserError(f"--join: more than one sheet could be meant. Choose one:{choices}")
 
 
-def _has_roles(here: Table, there: Table, options: JoinOptions) -> bool:
+def _has_roles(here: JoinTable, there: JoinTable, options: JoinOptions) -> bool:
     names = list({column_key(name): name for name in (*there.header, *here.header)}.values())
     columns = {role: value for role, value in options.columns.items() if role != "slide"}
     header = find_header(iter([(0, names)]), columns, options.labelled)
     return bool(header and not header.absent and not {"label", "annotation"} & {*header.missing})
 
 
-def _find_key(here: Table, there: Table, options: JoinOptions) -> Key:
+def _find_key(here: JoinTable, there: JoinTable, options: JoinOptions) -> JoinKey:
     if options.on:
         return _named_key(here, there, options.on)
     shared = [(here.column(a), there.column(b)) for a, b in shared_columns(here, there)]
     sure = [pair for pair in shared if column_key(pair[0].name) in (*FILE_NAMES, *PATIENT_NAMES)]
-    doubtful = [pair for pair in shared if column_key(pair[0].name) in DOUBTFUL]
+    doubtful = [pair for pair in shared if column_key(pair[0].name) in AMBIGUOUS_ID_NAMES]
     if key := _identifying_columns(here, there) or sure[:1] or _patients(here, there, options):
         return key
     return doubtful[:1] or (shared if len(shared) == 1 else [])
 
 
-def _named_key(here: Table, there: Table, on: Sequence[str]) -> Key:
+def _named_key(here: JoinTable, there: JoinTable, on: Sequence[str]) -> JoinKey:
     key = []
     for assignment in on:
         own, other = _sides(assignment)
@@ -80,13 +80,13 @@ def _sides(assignment: str) -> tuple[str, str]:
     return own.strip(), other.strip() or own.strip()
 
 
-def _identifying_columns(here: Table, there: Table) -> Key:
+def _identifying_columns(here: JoinTable, there: JoinTable) -> JoinKey:
     """Pair the columns that name the same slides, samples or patients, the finest first.
 
     All of them count, so that a slide never gets the label of its patient's other sample.
     """
-    key: Key = []
-    for names in (FILE_NAMES, *SYNONYMS):
+    key: JoinKey = []
+    for names in (FILE_NAMES, *ID_NAMES):
         pairs = list(product(here.columns_among(names), there.columns_among(names)))
         pairs = [pair for pair in pairs if _overlap(*pair)]
         alike = [(a, b) for a, b in pairs if column_key(a.name) == column_key(b.name)]
@@ -99,7 +99,7 @@ def _identifying_columns(here: Table, there: Table) -> Key:
     return key
 
 
-def _patients(here: Table, there: Table, options: JoinOptions) -> Key:
+def _patients(here: JoinTable, there: JoinTable, options: JoinOptions) -> JoinKey:
     """Pair one table's patients with those that the other's file names show."""
     pattern = options.group_pattern
 
@@ -109,14 +109,14 @@ def _patients(here: Table, there: Table, options: JoinOptions) -> Key:
 
     for slides, patients in ((here, there), (there, here)):
         if files := slides.files(options.columns):
-            shown = Column(f"the patient in {files.name}", list(map(patient, files.cells)))
+            shown = JoinColumn(f"the patient in {files.name}", list(map(patient, files.cells)))
             for column in patients.columns_among(PATIENT_NAMES):
                 if _overlap(shown, column):
                     return [(shown, column) if slides is here else (column, shown)]
     return []
 
 
-def _no_key(pairs: list[tuple[Table, Table]], options: JoinOptions) -> UserError:
+def _no_key(pairs: list[tuple[JoinTable, JoinTable]], options: JoinOptions) -> UserError:
     tables = {table.title: table for pair in pairs for table in pair}
     lines = [f"{title}: {listing(filter(None, t.header), 12)}" for title, t in tables.items()]
     cause = "--join found no column that names the same patients or slides in both tables."
@@ -131,7 +131,7 @@ def _no_key(pairs: list[tuple[Table, Table]], options: JoinOptions) -> UserError
     )
 
 
-def require_identifying(here: Table, there: Table, key: Key) -> None:
+def require_identifying(here: JoinTable, there: JoinTable, key: JoinKey) -> None:
     """Refuse a key of row numbers or of categories, which would give slides others' labels."""
     names = [column_key(column.name) for pair in key for column in pair]
     if any(name in (*FILE_NAMES, *PATIENT_NAMES) for name in names):
@@ -149,7 +149,7 @@ def require_identifying(here: Table, there: Table, key: Key) -> None:
     )
 
 
-def shared_columns(here: Table, there: Table) -> list[tuple[int, int]]:
+def shared_columns(here: JoinTable, there: JoinTable) -> list[tuple[int, int]]:
     places = {column_key(name): at for at, name in enumerate(there.header) if column_key(name)}
     keys = enumerate(map(column_key, here.header))
     return [(at, places[key]) for at, key in keys if key in places]
@@ -159,7 +159,7 @@ def without_padding(key: str) -> str:
     return re.sub(r"(?<!\d)0+(?=\d)", "", key)
 
 
-def _overlap(own: Column, other: Column) -> bool:
+def _overlap(own: JoinColumn, other: JoinColumn) -> bool:
     return any(set(map(without_padding, own.keys())) & set(map(without_padding, other.keys())))
 
 
@@ -167,10 +167,10 @@ def counts_rows(keys: list[str]) -> bool:
     return any(keys == [str(start + n) for n in range(len(keys))] for start in (0, 1))
 
 
-def key_name(key: Key) -> str:
+def key_name(key: JoinKey) -> str:
     return " and ".join(own.name for own, _ in key)
 
 
-def join_on_options(key: Key) -> str:
+def join_on_options(key: JoinKey) -> str:
     pairs = (a.name if a.name == b.name else f"{a.name}={b.name}" for a, b in key)
     return " ".join(f"--join-on {shlex.quote(pair)}" for pair in pairs)

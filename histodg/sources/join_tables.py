@@ -24,11 +24,11 @@ from histodg.sources.names import match_key
 from histodg.sources.table import Read, is_comment, is_filler, possible_headers, sheet_name
 
 FILE_NAMES = " ".join(FILE_COLUMNS["path"]).split()
-SYNONYMS = ((*SLIDE_NAMES, "file", "filename"), SAMPLE_NAMES, PATIENT_NAMES)
+ID_NAMES = ((*SLIDE_NAMES, "file", "filename"), SAMPLE_NAMES, PATIENT_NAMES)
 """The names of the columns that identify a slide, a sample and a patient."""
-DOUBTFUL = ("group", "groupid", "id")
+AMBIGUOUS_ID_NAMES = ("group", "groupid", "id")
 """These may identify a patient, or else a treatment or a row."""
-_KNOWN = {*FILE_NAMES, *SAMPLE_NAMES, *DOUBTFUL} | {
+_KNOWN = {*FILE_NAMES, *SAMPLE_NAMES, *AMBIGUOUS_ID_NAMES} | {
     name for lines in PATCH_COLUMNS.values() for line in lines for name in line.split()
 }
 
@@ -38,7 +38,7 @@ class JoinOptions:
     """What the user said of how two tables belong together."""
 
     on: Sequence[str]
-    """Each as COLUMN, or as the first table's COLUMN=the second's."""
+    """Each is COLUMN, or FIRST=SECOND where the tables name it differently."""
     columns: Mapping[str, str]
     group_pattern: str | None
     skip_unmatched: bool
@@ -46,7 +46,7 @@ class JoinOptions:
 
 
 @dataclass(frozen=True)
-class Column:
+class JoinColumn:
     name: str
     cells: list[str]
 
@@ -55,7 +55,7 @@ class Column:
 
 
 @dataclass(frozen=True)
-class Table:
+class JoinTable:
     file: str
     sheet: str
     header_row: int
@@ -66,23 +66,23 @@ class Table:
     def title(self) -> str:
         return f"{self.file} (sheet {self.sheet!r})" if self.sheet else self.file
 
-    def column(self, place: int) -> Column:
-        return Column(self.header[place], [cells[place] for _, cells in self.rows])
+    def column(self, place: int) -> JoinColumn:
+        return JoinColumn(self.header[place], [cells[place] for _, cells in self.rows])
 
-    def columns_among(self, names: Sequence[str]) -> list[Column]:
+    def columns_among(self, names: Sequence[str]) -> list[JoinColumn]:
         return [self.column(at) for at, name in enumerate(self.header) if column_key(name) in names]
 
-    def filled(self, value: str) -> Column | None:
+    def filled(self, value: str) -> JoinColumn | None:
         """Return the column that a name or a template gives, if the table has its parts."""
         try:
             template = Template.parse(value, self.header)
-            return Column(value, [template.fill(cells) for _, cells in self.rows])
+            return JoinColumn(value, [template.fill(cells) for _, cells in self.rows])
         except KeyError:
             return None
         except ValueError as problem:
             raise UserError(f"{self.title}: {problem}.") from None
 
-    def files(self, columns: Mapping[str, str]) -> Column | None:
+    def files(self, columns: Mapping[str, str]) -> JoinColumn | None:
         """Return the column that names the files, if this table has it."""
         if named := columns.get("path") or columns.get("slide"):
             return self.filled(named)
@@ -96,7 +96,7 @@ def named_columns(options: JoinOptions) -> set[str]:
     return {column_key(name) for name in (*texts, *parts)} - {""}
 
 
-def read_tables(path: Path, ways: Sequence[Read], named: set[str]) -> list[Table]:
+def read_tables(path: Path, ways: Sequence[Read], named: set[str]) -> list[JoinTable]:
     """Read each sheet, or the text. The header is the row with the most names that are known."""
     by_sheet = defaultdict(list)
     for read in ways:
@@ -121,13 +121,13 @@ def read_tables(path: Path, ways: Sequence[Read], named: set[str]) -> list[Table
             if number > row and not is_filler(cells) and cells != header
         ]
         if body:
-            tables.append(Table(str(path), sheet, row, header, body))
+            tables.append(JoinTable(str(path), sheet, row, header, body))
     if not tables:
         raise UserError(f"{path} has no rows below a header, so there is nothing to join.")
     return tables
 
 
-def require_regular(table: Table) -> None:
+def require_regular(table: JoinTable) -> None:
     width = len(table.header)
     if long := [f"row {n}: {len(cells)} cells" for n, cells in table.rows if any(cells[width:])]:
         raise UserError(

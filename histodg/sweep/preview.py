@@ -6,9 +6,9 @@ from histodg.config import Settings
 from histodg.dataset import SMALL_SUFFIX, DatasetInfo
 from histodg.planning.applicability import inapplicable_reasons, resolve_methods
 from histodg.planning.datasets import kind_of, known_info
-from histodg.planning.folds import plan_folds, tuning_folds
+from histodg.planning.folds import plan_folds
 from histodg.planning.resolved import ResolvedMethod
-from histodg.planning.specs import plan_runs
+from histodg.planning.specs import plan_runs, tuning_folds_of
 from histodg.render.formats import text_table
 from histodg.render.table import Table, TableEntry, words
 from histodg.runs.finder import RunFinder
@@ -35,8 +35,9 @@ def describe_plan(workspace: Workspace, request: SweepRequest, screen: bool = Fa
             methods = [each.method.name for each in resolved]
             notes |= dict.fromkeys(_brought(each) for each in resolved if each.method.recipe)
             info, sweep = _info(workspace, settings), settings.sweep
-            each = len(plan_folds(settings, info)) + len(tuning_folds(settings, info))
-            planned = len(methods) * each * sweep.draws * sweep.trials
+            reported = len(plan_folds(settings, info))
+            folds = [reported + len(tuning_folds_of(each, settings, info)) for each in resolved]
+            planned = sum(folds) * sweep.draws * sweep.trials
             done = _count_finished(workspace, settings) if data == "packed" else 0
             label = " ".join([dataset, *(f"{name}={value}" for name, value in changes.items())])
             numbers = (len(info.domains), len(methods), planned, done)
@@ -46,7 +47,7 @@ def describe_plan(workspace: Workspace, request: SweepRequest, screen: bool = Fa
                 runs + planned,
                 finished + done,
             )
-            screened += each * most_runs(len(methods), sweep.draws, sweep.trials)
+            screened += max(folds) * most_runs(len(methods), sweep.draws, sweep.trials)
             names |= dict.fromkeys(methods)
             reasons = inapplicable_reasons(settings, workspace).items()
             notes |= dict.fromkeys(f"Not applicable: {name} {why}." for name, why in reasons)

@@ -56,8 +56,9 @@ class Target(ABC):
     needed_stratum: ClassVar[int | None] = None
     """A fold cannot be scored without samples of this stratum. For survival, it is the events."""
     loss_title: ClassVar[str] = "its loss"
+    """A report's methods paragraph calls the loss by this name."""
     probe_title: ClassVar[str] = "linear"
-    """With these words, a methods paragraph names the loss and the probe's kind of model."""
+    """That paragraph calls a probe this kind of model."""
     prior_variance: ClassVar[float] = 1
     """Before it sees any label, a probe takes each of its outputs to vary about this much."""
 

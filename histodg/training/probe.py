@@ -56,14 +56,16 @@ def solve(
         slopes, intercepts, shifts = unknowns.split(sizes)
         shifts = shift_unit * shifts.view(site_count, outputs)
         own = shifts.new_zeros(count, outputs) if sites is None else shifts[sites]
-        strain = slopes.square().sum() + (shifts / shift_deviation).square().sum()
+        prior_loss = slopes.square().sum() + (shifts / shift_deviation).square().sum()
         coefficients = (slope_unit * slopes.view(outputs, width)).to(features.dtype)
-        return coefficients, slope_unit * intercepts + own, strain / 2
+        return coefficients, slope_unit * intercepts + own, prior_loss / 2
 
     def objective(values: Floats) -> tuple[float, Floats]:
         unknowns = torch.tensor(values, device=features.device, requires_grad=True)
-        coefficients, intercepts, strain = model(unknowns)
-        loss = target.probe_loss(features @ coefficients.T + intercepts, truth, weights) + strain
+        coefficients, intercepts, prior_loss = model(unknowns)
+        loss = (
+            target.probe_loss(features @ coefficients.T + intercepts, truth, weights) + prior_loss
+        )
         (gradient,) = torch.autograd.grad(loss, unknowns)
         return loss.item(), gradient.cpu().numpy()
 

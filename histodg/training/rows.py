@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from histodg._util.files import seed_from
 from histodg.algorithms.distributed import World
-from histodg.planning.methods import Method
 from histodg.planning.resolved import ResolvedMethod
 from histodg.runs.spec import RunSpec
 from histodg.shards.index import Index
@@ -78,8 +77,7 @@ class RunRows(ABC):
         spec, samples = self.spec, self._index.patches
         by_site = [self.training_rows(domain) for domain in self.fold.training]
         strata, shards = samples["label"].to_numpy(), samples["shard"].to_numpy()
-        size = int(spec.hparams["batch_size"])
-        balance = spec.protocol.balance_classes or bool(Method.parse(spec.method).balance)
+        size, balance = int(spec.hparams["batch_size"]), spec.balances_classes
 
         def order(rows: Rows, *name: str | int) -> DomainOrder:
             seed = seed_from(self.seed, *name)

@@ -1,1 +1,1 @@
-"""Making a model for use."""
+"""Makes a model for use."""

@@ -1,4 +1,4 @@
-"""`histodg fit`, from its arguments to its file."""
+"""Runs `histodg fit`, from its arguments to the saved model."""
 
 from collections.abc import Mapping
 from pathlib import Path

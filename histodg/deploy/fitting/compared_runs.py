@@ -1,4 +1,4 @@
-"""What the workspace's held-out runs say about a fit: its scores, and any other settings."""
+"""Finds a fit's held-out scores, and warns if its settings differ from those runs'."""
 
 from collections import defaultdict
 from collections.abc import Iterator

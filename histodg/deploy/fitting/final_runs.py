@@ -1,4 +1,4 @@
-"""Training one method for use, on every domain that may train."""
+"""Trains one method on every domain that may train."""
 
 from histodg._util.progress import say
 from histodg.config import Metric, Settings, describe_defaults, load_settings

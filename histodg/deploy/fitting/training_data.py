@@ -1,4 +1,4 @@
-"""Going over a fitted model's training data, for its checks of shift and of overlap."""
+"""Reads a model's training data, to fit its checks of shift and overlap."""
 
 from collections.abc import Callable, Iterator
 from contextlib import closing
