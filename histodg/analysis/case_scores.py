@@ -194,12 +194,22 @@ class CaseScores:
 
 
 def score_cases(
-    target: Target, truth: Truth, predictions: Predictions, patients: Labels
+    target: Target,
+    truth: Truth,
+    predictions: Predictions,
+    patients: Labels,
+    known: CaseScores | None = None,
 ) -> dict[str, Jackknifed]:
-    """Takes each of `measures_of` any target, by its name. `patients` numbers them from 0."""
+    """Takes each of `measures_of` any target, by its name. `patients` numbers them from 0.
+
+    `known` is a classifier's scores on these cases, if the caller has taken them already.
+    """
     if isinstance(target, Classes):
-        answers = target.called(predictions)
-        found = _class_measures(truth, predictions, answers, patients, target.positive)
+        if known:
+            found = dict(known.measures)
+        else:
+            answers = target.called(predictions)
+            found = _class_measures(truth, predictions, answers, patients, target.positive)
         support = Support.by_class(patients, truth)
         others: list[Measure] = [KAPPA] if isinstance(target, Grades) else []
     else:

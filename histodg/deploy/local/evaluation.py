@@ -64,7 +64,7 @@ class GroupResult:
                 truth, predictions, target.called(predictions), patients, target.positive
             )
         return cls(
-            score_cases(target, truth, predictions, patients),
+            score_cases(target, truth, predictions, patients, scores),
             scores,
             np.bincount(target.strata(truth), minlength=len(target.stratum_names)).tolist(),
             target.mean_loss(truth, predictions),
