@@ -11,6 +11,7 @@ from cohorts import SIZES, SURVIVAL, write_cohort
 from histodg import Study, UserError, load_model
 from histodg.algorithms import ALGORITHMS
 from histodg.algorithms.distributed import World, on_cpu_ranks
+from histodg.audit.findings import findings
 from histodg.config import load_settings
 from histodg.planning.applicability import inapplicable_reasons
 from histodg.planning.specs import plan_runs
@@ -98,6 +99,15 @@ def test_a_survival_study_runs_from_its_table_to_a_page_and_a_model(study, cohor
     rows = found.scores.set_index("domain")
     assert list(rows.index[-5:]) == ["average", "overall", "pooled", "sex=female", "sex=male"]
     assert 0.7 < rows.at["pooled", "c_index_low"] < rows.at["pooled", "c_index"]
+    in_months = cohort.assign(days=cohort["days"] / 32)
+    with pytest.raises(UserError, match=r"The times of .* seem to be in another unit"):
+        model.evaluate(in_months, column=SURVIVAL)
+    with pytest.raises(UserError, match=r"multiplied by 0\.03125, seem to be in another unit"):
+        model.evaluate(in_months, column=SURVIVAL, unit_factor=1 / 32)
+    converted = model.evaluate(in_months, column=SURVIVAL, subgroup="sex", unit_factor=32)
+    pd.testing.assert_frame_equal(converted.scores, found.scores)
+    as_given = model.evaluate(in_months, column=SURVIVAL, unit_factor=1).predictions
+    assert as_given["time"].max() == in_months["days"].max()
     with pytest.raises(UserError, match="cannot be calibrated"):
         model.calibrate(cohort, column=SURVIVAL)
     with pytest.raises(UserError, match="has no classes"):
@@ -119,6 +129,27 @@ def test_an_error_is_judged_in_its_own_unit_and_lower_is_better(study, cohort, t
     model = study.fit("ERM", dataset="purity", settings=QUICK | {"report.ensemble": "trials"})
     answers = study.predict(model, cohort[["path"]]).table["prediction"]
     assert np.abs(answers - cohort["purity"]).mean() < 4
+
+    shares, column = cohort.assign(purity=cohort["purity"] / 100), TARGETS["number"]["column"]
+    with pytest.raises(UserError, match=r"The values of .* seem to be in another unit"):
+        model.evaluate(shares, column=column)
+    with pytest.raises(UserError, match="--unit-factor must be above 0"):
+        model.evaluate(shares, column=column, unit_factor=0)
+    scores = model.evaluate(shares, column=column, unit_factor=100).scores.set_index("domain")
+    assert scores.at["pooled", "mae"] == pytest.approx(np.abs(answers - cohort["purity"]).mean())
+
+
+@pytest.mark.parametrize(("target", "column"), [("survival", "days"), ("number", "purity")])
+def test_the_audit_names_a_site_whose_outcomes_are_in_another_unit(study, cohort, target, column):
+    def warnings(name, table):
+        settings = packed(study, name, table, **TARGETS[target])
+        found = findings(read_index(Location.of(study.workspace, name)), [], settings.split)
+        return [warning for warning in found if "another unit" in warning]
+
+    assert warnings(f"one_unit_{target}", cohort) == []
+    mixed = cohort[column].where(cohort["site"] != "third", cohort[column] / 365)
+    (warning,) = warnings(f"two_units_{target}", cohort.assign(**{column: mixed}))
+    assert re.findall(r"(\w+): [\d.]+, against", warning) == ["third"]
 
 
 @pytest.mark.parametrize("target", ["grades", "survival"])

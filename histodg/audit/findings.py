@@ -15,6 +15,7 @@ from histodg.shards.index import Index
 from histodg.shards.splits import split_bags, split_domain
 from histodg.sources.checks import shared_groups
 from histodg.sources.entry import bullets
+from histodg.targets.units import in_another_unit
 
 CONFOUNDED = 0.9
 """The share of a constant guess's errors that knowing the group removes."""
@@ -53,7 +54,21 @@ def findings(index: Index, duplicates: list[Copies], split: SplitSettings) -> li
         if split.by == "patch" or (groups == "").all():
             by_patch.update(patches.domain[rows.index])
         found += _too_small(domain, labels, parts.aside, classes, of_patches)
-    return [*_duplicates(patches, duplicates, by_patch), *found]
+    return [*_duplicates(patches, duplicates, by_patch), *_mixed_units(index), *found]
+
+
+def _mixed_units(index: Index) -> Iterator[str]:
+    target = index.description.info.target
+    try:
+        learnt = target.learn(target.truth(index.patches))
+    except UserError as error:
+        yield str(error)
+        return
+    if sites := in_another_unit(target.with_statistics(learnt), index.patches):
+        yield (
+            f"The {target.columns[0]}s of some sites may be in another unit than the cohort's. "
+            f"Their medians are:{bullets(sites, 5)}If so, convert them and run `histodg add` again."
+        )
 
 
 def _duplicates(patches: pd.DataFrame, sets: list[Copies], by_patch: set[str]) -> Iterator[str]:

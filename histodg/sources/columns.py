@@ -234,7 +234,7 @@ class Header:
         unused = [self.cells[place] for place in self.unused()]
         # An unknown name for the group would otherwise lose the groups without a word.
         if unused and self.labelled:
-            notes.append(f"Columns that are not used: {listing(unused, 30)}.")
+            notes.append(f"Columns that have no role: {listing(unused, 30)}.")
         return notes
 
 

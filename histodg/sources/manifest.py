@@ -95,7 +95,6 @@ def _first_values(header: Header, read: Read, column: str) -> list[str]:
 
 _NEEDED = ("path", "slide", "domain", "label", "fold")
 """Every row must have these. A slide may have no annotation."""
-_STANDS = "stands for a missing value"
 
 Locate = Callable[[str, str], str]
 """Finds a file's path from a cell and its role."""
@@ -225,13 +224,13 @@ def read_entries(
             if kind != "classes":
                 if is_missing(cell, "label"):
                     role = next(role for role in TARGET_ROLES if values.get(role) == cell)
-                    raise _NoLabel(f"the {role} {cell!r} {_STANDS}", cell)
+                    raise _NoLabel(_missing(role, cell), cell)
                 values["label"] = label = outcomes.label_of(kind, values, label)
                 gap = outcomes.missing_time_of_death(header.cells, cells, roles.get("time"), label)
                 if gap is not None:
                     if labels(gap, f"{title}, row {number}") is None:
                         continue
-                    raise _NoLabel(f"the patient died, and the time {gap!r} {_STANDS}", gap)
+                    raise _NoLabel(f"the patient died, and {_missing('time', gap)}", gap)
             elif "label" in values:
                 values["label"] = label
             _require_present(values, cells, labels)
@@ -262,7 +261,7 @@ def finish(title: str, entries: list[Entry], header: Header, labels: LabelMap) -
         outcomes.require_plain_events(title, header.cells[event.fields[0][0]], labels)
     labels.report("patch" if all(e.column or is_image(e.path) for e in entries[:1]) else "row")
     if dashes := [entry for entry in entries if is_lone_dash(entry.label, names)]:
-        raise _unusable(title, [f"{e.where}: the label '-' {_STANDS}" for e in dashes], ["-"])
+        raise _unusable(title, [f"{e.where}: {_missing('label', '-')}" for e in dashes], ["-"])
     if header.groups_are_slides:
         group_slides_by_patient(entries)
 
@@ -318,11 +317,15 @@ def _require_present(values: dict[str, str], cells: list[str], labels: LabelMap)
         problem = f"no {' or '.join(empty)} in {', '.join(filter(None, cells))[:200]!r}"
         raise _NoLabel(problem, "") if "label" in empty else ValueError(problem)
     if "label" in values and labels.is_missing(values["label"]):
-        raise _NoLabel(f"the label {values['label']!r} {_STANDS}", values["label"])
+        raise _NoLabel(_missing("label", values["label"]), values["label"])
     if is_missing(values["domain"], "domain"):
-        raise ValueError(f"the domain {values['domain']!r} {_STANDS}")
+        raise ValueError(_missing("domain", values["domain"]))
     if "fold" in values and is_missing(values["fold"], "label"):
-        raise ValueError(f"the fold {values['fold']!r} {_STANDS}")
+        raise ValueError(_missing("fold", values["fold"]))
+
+
+def _missing(role: str, cell: str) -> str:
+    return f"the {role} {cell!r} stands for a missing value" if cell else f"the {role} is empty"
 
 
 def _entry(row: int, values: dict[str, str], locate: Locate) -> Entry:

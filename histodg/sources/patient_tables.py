@@ -53,10 +53,10 @@ def with_slides(
     noun = "sample" if by_sample else "patient"
     left_out |= {f"{title}, {name}": f"this {noun} has no slide" for name in without}
     matched = len({slide for own in slides_of.values() for slide in own})
+    rest = f" That leaves {counted(len(without), noun)} without a slide." if without else ""
     say(
         f"note: The names of {matched:,} of the {counted(len(files.by_slide), 'slide')} under "
-        f"--files start with a {header.cells[places[-1]]}, and only those are used. "
-        f"That leaves {counted(len(without), noun)} without a slide."
+        f"--files start with a {header.cells[places[-1]]}, and only those are used.{rest}"
     )
 
     def rows() -> Rows:

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, Self, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,6 +29,19 @@ class Described(Protocol):
     target_kind: str
     classes: list[str]
     positive: str | None
+
+
+UNIT_RATIO = 5
+"""Outcomes this many times larger or smaller may be in another unit. Weeks to days is 7, and no
+site with five deaths in TCGA's glioma, liver or breast cohort is 4 times off its cohort."""
+
+
+class UsualMagnitudes(NamedTuple):
+    """The training samples' median outcome, and the range in which a site's is no surprise."""
+
+    median: float
+    least: float
+    most: float
 
 
 @dataclass(frozen=True)
@@ -116,6 +129,14 @@ class Target(ABC):
     def with_statistics(self, learnt: Mapping[str, Any]) -> Self:
         """Returns a copy that holds the statistics from `learn`. Each key must name a field."""
         return replace(self, **learnt)
+
+    def magnitudes(self, truth: Truth) -> Floats:
+        """Returns those outcomes whose size tells their unit, which is the first column's."""
+        return np.zeros(0)
+
+    def usual_magnitudes(self) -> UsualMagnitudes | None:
+        """Returns what the learnt statistics say of them, or None for a target without a unit."""
+        return None
 
     @property
     @abstractmethod

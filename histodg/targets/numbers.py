@@ -10,7 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from histodg.errors import UserError
-from histodg.targets.base import Predictions, Target, Tensor, Truth, register_target
+from histodg.targets.base import (
+    UNIT_RATIO,
+    Predictions,
+    Target,
+    Tensor,
+    Truth,
+    UsualMagnitudes,
+    register_target,
+)
 from histodg.targets.curves import Chart, Series, diagonal, thinned
 from histodg.targets.measures import Floats, Measure, Unit, unbounded
 
@@ -99,6 +107,14 @@ class Number(Target):
             )
         middle = {"mean": float(truth.mean()), "median": float(np.median(truth))}
         return {**middle, "deviation": float(truth.std())}
+
+    def magnitudes(self, truth: Truth) -> Floats:
+        return np.abs(truth, dtype=np.float64)
+
+    def usual_magnitudes(self) -> UsualMagnitudes:
+        """The upper limit counts the spread too, since the median of signed values may be 0."""
+        most = UNIT_RATIO * math.hypot(self.mean, self.deviation)
+        return UsualMagnitudes(self.median, abs(self.median) / UNIT_RATIO, most)
 
     @property
     def width(self) -> int:

@@ -17,7 +17,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from histodg.errors import UserError
-from histodg.targets.base import Predictions, Target, Tensor, Truth, register_target
+from histodg.targets.base import (
+    UNIT_RATIO,
+    Predictions,
+    Target,
+    Tensor,
+    Truth,
+    UsualMagnitudes,
+    register_target,
+)
 from histodg.targets.curves import Chart
 from histodg.targets.measures import Floats, Measure
 from histodg.targets.numbers import parse_number
@@ -98,6 +106,16 @@ class Survival(Target):
         # Half a sample on each side keeps the odds of an empty interval finite.
         odds = (failed.sum(0) + 0.5) / (survived.sum(0) + 0.5)
         return {"ends": ends.tolist(), "baseline": np.log(odds).tolist()}
+
+    def magnitudes(self, truth: Truth) -> Floats:
+        """Returns the times of the events. Follow-up can be of any length."""
+        return np.asarray(truth[truth[:, 1] == 1, 0])
+
+    def usual_magnitudes(self) -> UsualMagnitudes:
+        early, median, late = self.ends[0], self.ends[INTERVALS // 2 - 1], self.ends[-2]
+        return UsualMagnitudes(
+            median, min(early, median / UNIT_RATIO), max(late, median * UNIT_RATIO)
+        )
 
     @property
     def width(self) -> int:

@@ -83,15 +83,14 @@ def evaluate(
     if by not in get_args(Unit):
         raise unknown("value of --by,", by, get_args(Unit))
     columns = [subgroup] if isinstance(subgroup, str) else list(subgroup or ())
+    unit_factor = reading.pop("unit_factor", None)
     files = [] if out is None else [Path(out) / name for name in EVALUATION_FILES]
     loaded = as_model(model, workspace)
     workspace = workspace or _workspace_around(loaded)
     _keep_inputs(files, loaded.path, source)
     require_writable(files, force=force)
-    with scored_cases(loaded, source, _command("evaluate", model), reading, columns) as (
-        cases,
-        image_of,
-    ):
+    command = _command("evaluate", model)
+    with scored_cases(loaded, source, command, reading, columns, unit_factor) as (cases, image_of):
         overlap = find_overlap(loaded.card, cases.table, workspace)
         findings = findings_of(loaded, cases, image_of, overlap, by != "sample", columns)
     if files:

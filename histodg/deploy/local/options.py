@@ -21,6 +21,9 @@ class EvaluateOptions(ReadingOptions, total=False):
     """Score each patch or slide, which is the default, or each patient once."""
     subgroup: Annotated[Names | None, Flag("COLUMN")]
     """Also score each value of this column of the table. Repeatable."""
+    unit_factor: Annotated[float | None, Flag("FACTOR")]
+    """Multiply the times or values by this, to bring them into the unit of training: 30.44 turns
+    months into days. 1 says that they are in that unit, however different they look."""
 
 
 class CalibrateOptions(ReadingOptions, total=False):

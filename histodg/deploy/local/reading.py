@@ -1,5 +1,6 @@
 """Reads labelled cases as `histodg add` does, and scores them. No image is written to disk."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -35,6 +36,8 @@ from histodg.sources.request import ReadRequest
 from histodg.sources.slides.accounts import ADVICE
 from histodg.sources.slides.slide import DamagedRegion
 from histodg.sources.slides.tiles import Grid, annotated_tiles, read_tile, read_tiles, workers_for
+from histodg.targets import Target
+from histodg.targets.units import in_another_unit
 
 ImageOf = Callable[[int], Image]
 """From the number of a row of the cases to its patch, which is read again."""
@@ -68,6 +71,7 @@ def scored_cases(
     command: list[str],
     options: Mapping[str, Any],
     subgroups: Sequence[str] = (),
+    unit_factor: float | None = None,
 ) -> Iterator[tuple[Cases, ImageOf | None]]:
     """Yields the cases that `ReadingOptions` give and, until the block ends, their patches.
 
@@ -76,9 +80,15 @@ def scored_cases(
     given = dict(options)
     patch_mpp, resize = given.pop("patch_mpp", None), bool(given.pop("resize", False))
     model.card.with_scale(patch_mpp)  # It refuses a contradiction, before anything is read.
+    if unit_factor is not None and model.classes:
+        raise UserError("--unit-factor is for times and values, and this model has classes.")
+    if unit_factor is not None and not 0 < unit_factor < math.inf:
+        raise UserError(f"--unit-factor must be above 0, not {unit_factor:g}.")
     with samples_for(model.card, source, command, given, labelled=True) as (request, samples):
         if model.classes:
             _class_numbers(model, {entry.label for entry in samples.entries} - {""}, samples.given)
+        elif unit_factor != 1:
+            _require_unit_of_training(model.target, samples, unit_factor)
         for column in subgroups:  # A wrong name is refused before anything is scored.
             subgroups_of([entry.other for entry in samples.entries], column)
         if samples.kind == "patches":
@@ -87,16 +97,41 @@ def scored_cases(
             read = _score_tiles(model, _tiled_as_trained(model, request, patch_mpp), samples)
         else:
             read = _score_slides(model, request, samples)
-        yield _as_cases(model, read, samples.given)
+        yield _as_cases(model, read, samples.given, unit_factor)
 
 
-def _as_cases(model: Model, read: _Read, given: Path) -> tuple[Cases, ImageOf | None]:
+def _with_outcomes(target: Target, table: pd.DataFrame, unit_factor: float | None) -> pd.DataFrame:
+    """Adds the target's columns, which are read from `label` and brought into the model's unit."""
+    outcomes = pd.DataFrame(map(target.encode, table["label"]), columns=list(target.columns))
+    outcomes[target.columns[0]] *= unit_factor or 1
+    return table.join(outcomes)
+
+
+def _require_unit_of_training(
+    target: Target, samples: SampleTable, unit_factor: float | None
+) -> None:
+    """Only the ranking would be right in another unit, and no error or survival curve."""
+    rows = [(entry.domain, entry.group, entry.label) for entry in samples.entries if entry.label]
+    table = pd.DataFrame(rows, columns=["domain", "group", "label"])
+    if sites := in_another_unit(target, _with_outcomes(target, table, unit_factor)):
+        converted = f", multiplied by {unit_factor:g}," if unit_factor else ""
+        raise UserError(
+            f"The {target.columns[0]}s of {samples.given}{converted} seem to be in another unit "
+            f"than the model was trained with. Their medians are:{bullets(sites, 5)}"
+            "--unit-factor multiplies them all: 0.03285 turns days into months, 30.44 months into "
+            "days, and 0.01 percent into shares. If the unit is right, give --unit-factor 1."
+        )
+
+
+def _as_cases(
+    model: Model, read: _Read, given: Path, unit_factor: float | None
+) -> tuple[Cases, ImageOf | None]:
     """Sort the samples by their content, so that no score depends on the order of the source."""
     table = pd.DataFrame(read.rows)
     if model.classes:
         table["label"] = table["label"].map(_class_numbers(model, set(table["label"]), given))
     else:
-        table[list(model.target.columns)] = list(map(model.target.encode, table["label"]))
+        table = _with_outcomes(model.target, table, unit_factor)
     table = table.sort_values(["domain", "group", "label", "hash"], kind="stable")
     order, distances, image_of = table.index.to_numpy(), read.scored.distances, read.image_of
     scored = Scored(read.scored.logits[order], None if distances is None else distances[order])
