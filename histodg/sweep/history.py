@@ -159,7 +159,14 @@ def latest_batch(workspace: Workspace, dataset: str | None = None) -> tuple[Batc
     batches = read_history(finder, plans, [])
     forgotten = read_forgotten(workspace).in_force(batches)
     for batch in batches:
-        records = finder.records([key for key in batch.keys if key not in forgotten])
+        # A run's name starts with its dataset, so a large sweep's other records need no reading.
+        keys = [
+            key
+            for cell in batch.cells
+            for name, key in cell.items()
+            if key not in forgotten and dataset in (None, name.partition("/")[0])
+        ]
+        records = finder.records(keys)
         if scored := [r for r in records if r.spec.held_out and dataset in (None, r.spec.dataset)]:
             return batch, scored
     return Batch(0, []), []

@@ -10,8 +10,10 @@ from histodg.analysis.results import Results
 from histodg.config import load_settings
 from histodg.planning.recorded_settings import settings_of_run
 from histodg.planning.specs import plan_runs
-from histodg.runs.collection import Gathered
+from histodg.runs.collection import Batch, Gathered
+from histodg.runs.finder import RunFinder
 from histodg.sweep.fit_command import fit_command
+from histodg.sweep.history import latest_batch
 from histodg.sweep.plan import Sweep
 from histodg.sweep.work_list import Experiment
 
@@ -89,3 +91,17 @@ def test_settings_of_pixels_are_not_named_for_stored_features(tmp_path):
     results = Results(Gathered(records), swept.report)
     command = fit_command(workspace, usual, results, "slides", "ERM")
     assert command == ("histodg fit ERM -S train.steps=4", [])
+
+
+def test_only_the_datasets_own_records_are_read_for_its_latest_sweep(packed, monkeypatch):
+    (spec, *_) = plan_runs(load_settings(packed.params), packed)
+    batch = Batch(1, [{spec.name: spec.key}, {"demo_small/ERM/site_a-draw0-trial0": "other"}])
+    read = []
+
+    def records(finder, keys):
+        read.extend(keys)
+        return [record_of(spec, [])]
+
+    monkeypatch.setattr("histodg.sweep.history.read_history", lambda *_: [batch])
+    monkeypatch.setattr(RunFinder, "records", records)
+    assert latest_batch(packed, "demo")[0] is batch and read == [spec.key]
