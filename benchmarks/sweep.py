@@ -36,6 +36,7 @@ from histodg.runs.predictions import read_predictions, score, write_predictions
 from histodg.runs.record import (
     Checkpoint,
     Environment,
+    Part,
     Plan,
     RunRecord,
     Scores,
@@ -91,11 +92,14 @@ def outcome(
     ]
     best = [best_checkpoint(checkpoints, metric) for metric in CLASS_MEASURES]
     patches = {"domain": held_out, "key": rows.astype(str), "group": (rows // 50).astype(str)}
-    patches |= {"part": np.where(rows % 10 < 8, "in", "out"), "label": labels}
+    is_in = rows % 10 < 8
+    patches |= {"part": np.where(is_in, "in", "out"), "label": labels}
+    parts: dict[Part, NDArray[np.integer]] = {"all": rows, "in": rows[is_in], "out": rows[~is_in]}
     tables = []
     for checkpoint in (c for c in checkpoints if c in [*best, checkpoints[-1]]):
-        scores = score(labels, guessed := guess(), 1)
-        checkpoint.held_out = {held_out: {"all": scores, "in": scores, "out": scores}}
+        guessed = guess()
+        scores = {part: score(labels[own], guessed[own], 1) for part, own in parts.items()}
+        checkpoint.held_out = {held_out: scores}
         columns = {"step": checkpoint.step, **patches, "p0": guessed[:, 0], "p1": guessed[:, 1]}
         tables.append(pd.DataFrame(columns))
     with tempfile.TemporaryDirectory() as folder:
@@ -227,6 +231,9 @@ def reading(folder: Path, methods: int, peers: bool) -> None:
             wall, cpu, output = timed(workspace, "histodg", command)
             if expected not in output:
                 sys.exit(f"histodg {command} did not print {expected!r}:\n{output}")
+            # A report that refuses the predictions is fast, and is not what is to be timed.
+            if (workspace.local / "runs").exists() and "missing or damaged" in output:
+                sys.exit(f"histodg {command} could not use the predictions:\n{output}")
             show(f"histodg {command}{again}, with the runs {place}", wall, cpu)
         if (workspace.local / "runs").exists():
             (workspace.local / "runs").rename(folder.with_name("store"))
