@@ -16,7 +16,6 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from histodg.algorithms.precision import features_in
 from histodg.hyperparameters import draw_values
 from histodg.models import LORA_SPACE, Backbone, BackboneSource, trainable_backbone
 
@@ -53,7 +52,9 @@ def _storages(values: Any) -> list[torch.UntypedStorage]:
 def step_bytes(backbone: Backbone, images: torch.Tensor, precision: torch.dtype) -> tuple[int, int]:
     """What the forward pass keeps, and the step's peak with the weights and Adam's two moments."""
     with LiveBytes() as live:
-        loss = features_in(precision, backbone, images).float().sum()
+        # Training on a CPU keeps each attention matrix. This takes the fused kernel, as a GPU does.
+        with torch.autocast("cpu", precision):
+            loss = backbone(images).float().sum()
         kept = live.now
         loss.backward()
     lasting = sum(w.nbytes * (3 if w.requires_grad else 1) for w in backbone.parameters())
