@@ -53,8 +53,9 @@ class SettingsGroup(BaseModel):
 class SweepSettings(SettingsGroup):
     draws: Count = 3
     """Hyper-parameter draws of each method. The first is the defaults. Later ones depend on the
-    draw, the trial and the name, so all methods meet the same learning rates. Null is 3 on a frozen
-    backbone's patches or with a `search` range, and otherwise 1."""
+    draw, the trial and the name, so all methods meet the same learning rates. Null is 3 with a
+    `search` range, or on patches where `train.frozen` is true, and otherwise 1. All methods of a
+    sweep get the same number, even `Robust`, which fine-tunes."""
     trials: Count = 3
     """Repeats, each with another split, seed and draws."""
     leave_one_domain_out: bool = False
