@@ -30,7 +30,8 @@ from histodg.deploy.familiarity import (
 )
 from histodg.deploy.fitting.training_data import check_parts
 from histodg.deploy.model import describe_bag
-from histodg.planning.specs import plan_runs
+from histodg.planning.resolved import ResolvedMethod
+from histodg.planning.specs import final_runs_of
 from histodg.shards.bags import BagReader
 from histodg.shards.index import Location, read_index
 from histodg.shards.pack import pack_dataset
@@ -88,9 +89,11 @@ def on_the_simulator() -> Flags:
 
 
 def on_a_dataset(workspace: Workspace, changes: list[str]) -> Flags:
-    settings = load_settings(workspace.params, ["algorithms=[ERM]", "train.frozen=true", *changes])
-    spec = plan_runs(settings, workspace)[0]
+    settings = load_settings(workspace.params, ["train.frozen=true", *changes])
     index = read_index(Location.of(workspace, settings.dataset))
+    # This run holds nothing out, so it gives the parts of every domain.
+    erm = ResolvedMethod.of("ERM", settings, workspace)
+    spec = next(final_runs_of(erm, index.description, settings))
     table, domains = index.patches, spec.data.domains
     if spec.data.kind == "bags":
         bags = BagReader(index)

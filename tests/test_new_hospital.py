@@ -16,6 +16,7 @@ from sklearn import metrics
 from small import settings_with, with_own_store
 from typer.testing import CliRunner
 
+from benchmarks import arrival
 from histodg._util.images import decode
 from histodg.cli import app
 from histodg.deploy import fit, load_model
@@ -193,6 +194,14 @@ def test_predict_flags_a_new_site_and_not_a_known_one(model_file, sites):
 
 
 @pytest.mark.slow
+def test_the_arrival_benchmark_holds_out_each_domain_of_a_study(workspace):
+    flags = arrival.on_a_dataset(workspace, [])
+    for site in ("site_a", "site_b", "site_c"):
+        # In each trial a site is new to one check, and known to the two others.
+        assert len(flags[site, True]) == arrival.TRIALS
+        assert len(flags[site, False]) == 2 * arrival.TRIALS
+
+
 def test_an_older_model_says_what_it_lacks_and_can_be_calibrated(sites, tmp_path):
     assert "lacks the check" in str(predict(None, OLD_MODEL, sites / "site_c", resize=True))
     done = calibrate(None, OLD_MODEL, sites / "site_c", resize=True, out=tmp_path / "new")
