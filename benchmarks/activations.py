@@ -53,7 +53,7 @@ def step_bytes(backbone: Backbone, images: torch.Tensor, precision: torch.dtype)
     """What the forward pass keeps, and the step's peak with the weights and Adam's two moments."""
     with LiveBytes() as live:
         # Training on a CPU keeps each attention matrix. This takes the fused kernel, as a GPU does.
-        with torch.autocast("cpu", precision):
+        with torch.autocast("cpu", precision, enabled=precision != torch.float32):
             loss = backbone(images).float().sum()
         kept = live.now
         loss.backward()
